@@ -1,0 +1,1 @@
+"""Conversations: the template, the tokenizer and reading replies."""

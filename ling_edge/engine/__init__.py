@@ -1,0 +1,1 @@
+"""The prefill and decode loop, sampling and graph capture."""

@@ -1,0 +1,1 @@
+"""What a model is and how it is stored: architecture, weight schemes, the model folder."""

@@ -1,0 +1,50 @@
+"""Opens a model folder. Weights are memory-mapped, never read ahead or repacked."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ling_edge.errors import LingEdgeError
+from ling_edge.format.architecture import Architecture
+from ling_edge.format.experts import RecordLayout
+from ling_edge.format.json_file import read_json
+from ling_edge.format.manifest import Manifest
+from ling_edge.format.schemes import Matrix
+from ling_edge.format.tensors import Stored, stored_files
+
+_REMEDY = "Copy or download the model's folder again, or quantize again."
+
+
+class ModelFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = Manifest.read(path)
+        self.config = read_json(path / "config.json")
+        self.architecture = replace(Architecture.from_config(self.config), mtp_layers=self.manifest.mtp_layers)
+        self.stored: dict[str, Stored] = {}
+        self.tensors: dict[str, Tensor] = {}
+        for file, contents in stored_files(self.architecture).items():
+            self._map(path / file, contents)
+
+    def matrix(self, name: str) -> Matrix:
+        return Matrix(self.tensors[name], self.manifest.schemes[name], *self.stored[name].shape)
+
+    def record_layout(self, name: str) -> RecordLayout:
+        return self.stored[name].record_layout(self.manifest.schemes[name])
+
+    def _map(self, file: Path, contents: list[Stored]) -> None:
+        try:
+            tensors = load_file(file)
+        except (OSError, SafetensorError) as error:
+            raise LingEdgeError(f"{file} is missing or truncated ({error}). {_REMEDY}") from None
+        for stored in contents:
+            # Kernels trust these shapes and do no bounds checks.
+            tensor = tensors.get(stored.name)
+            expected = stored.on_disk(self.manifest.schemes.get(stored.name))
+            if tensor is None or (tensor.dtype, tensor.shape) != expected:
+                raise LingEdgeError(f"{stored.name} in {file} is missing or does not match config.json. {_REMEDY}")
+            self.stored[stored.name] = stored
+            self.tensors[stored.name] = tensor

@@ -1,0 +1,46 @@
+"""The file that makes a folder a ling-edge model. It is written last, so a folder without it never loads."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from ling_edge.errors import LingEdgeError
+from ling_edge.format.json_file import read_json
+from ling_edge.format.schemes import SCHEMES, Scheme
+
+MANIFEST = "ling-edge.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    source: str  # a hub id with its revision, or a folder's name
+    release: str  # what the source held: bf16, fp8 or int4
+    mtp_layers: int  # those really stored: transformers drops them, yet leaves them in the config
+    schemes: dict[str, Scheme]  # of every packed tensor, by its name
+
+    def to_json(self) -> str:
+        schemes = {name: scheme.name for name, scheme in self.schemes.items()}
+        return json.dumps({"format_version": FORMAT_VERSION} | vars(self) | {"schemes": schemes}, indent=1)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise LingEdgeError(
+                f"{folder} is not a finished ling-edge model: it has no {MANIFEST}. Make one with `ling-edge quantize`."
+            )
+        fields = read_json(path)
+        if fields.get("format_version") != FORMAT_VERSION:
+            raise LingEdgeError(
+                f"{folder} is in format version {fields.get('format_version')}, and this ling-edge reads version "
+                f"{FORMAT_VERSION}. Upgrade ling-edge."
+            )
+        known = {scheme.name: scheme for scheme in SCHEMES}
+        try:
+            schemes = {name: known[scheme] for name, scheme in fields["schemes"].items()}
+            return cls(fields["source"], fields["release"], int(fields["mtp_layers"]), schemes)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise LingEdgeError(
+                f"{path} is damaged or from a newer ling-edge ({error}). Upgrade ling-edge, or quantize again."
+            ) from None

@@ -1,0 +1,1 @@
+"""Ling 3.0, written once over the operations of a backend."""

@@ -1,0 +1,1 @@
+"""The offline toolchain: reading releases, rounding, and accuracy reports."""

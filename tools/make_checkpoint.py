@@ -81,7 +81,7 @@ def make_checkpoint(
     """`out` must be new or empty. `overrides` patch the config before the weights are drawn."""
     overrides = overrides or {}
     config = build_config(model, layers, shrink)
-    config |= vocabulary(overrides.get("vocab_size", config["vocab_size"]))
+    config |= vocabulary((config | overrides)["vocab_size"])
     if RELEASES[release].quantization_config:
         config["quantization_config"] = RELEASES[release].quantization_config
     config |= overrides

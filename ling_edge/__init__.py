@@ -1,1 +1,38 @@
 """Quantize Ling 3.0 and run it on one GPU or a CPU."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ling_edge.errors import LingEdgeError
+from ling_edge.progress import Progress, no_progress
+
+if TYPE_CHECKING:
+    from ling_edge.chat.model import Model
+
+__all__ = ["MINIATURE", "LingEdgeError", "load"]
+
+MINIATURE = Path(__file__).parent / "miniature"
+"""A checkpoint in Ling 3.0's architecture and layout, trained on a toy dialogue. It is not Ling."""
+
+
+def load(
+    path: str | Path,
+    device: str = "auto",
+    *,
+    notify: Callable[[str], None] = logging.getLogger(__name__).warning,
+    progress: Progress = no_progress,
+) -> "Model":
+    """Opens a model folder or hub id. A checkpoint that is not quantized yet goes through the cache folder first.
+
+    `device` is auto, cpu, cuda, or reference for the slow float32 twin of the kernels.
+    """
+    # Imported here because torch takes a second, and `ling-edge --help` imports this package.
+    from ling_edge.chat.model import Model
+    from ling_edge.engine.devices import choose_backend
+    from ling_edge.format.folder import ModelFolder
+    from ling_edge.quant.cache import runnable_folder
+
+    folder = ModelFolder(runnable_folder(path, notify, progress))
+    return Model(folder, choose_backend(device, folder, notify), progress)

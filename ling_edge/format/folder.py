@@ -35,6 +35,11 @@ class ModelFolder:
     def record_layout(self, name: str) -> RecordLayout:
         return self.stored[name].record_layout(self.manifest.schemes[name])
 
+    def running_tensors(self) -> list[str]:
+        """Those that a backend holds: all but the embedding and the MTP layers."""
+        prefixes = ("head", "norm", *(f"layers.{layer}." for layer in range(self.architecture.layers)))
+        return [name for name in self.tensors if name.startswith(prefixes)]
+
     def _map(self, file: Path, contents: list[Stored]) -> None:
         try:
             tensors = load_file(file)

@@ -1,0 +1,1 @@
+"""Threaded vector kernels in Numba, compiled for the host on first import and cached."""

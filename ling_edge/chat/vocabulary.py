@@ -1,0 +1,57 @@
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from ling_edge.errors import LingEdgeError
+
+# A lone surrogate cannot occur in valid text, so it can mark what follows as typed by someone, not by the template.
+_AS_TEXT = "\ud800"
+
+
+class Vocabulary:
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise LingEdgeError(f"{path} is missing. Copy the tokenizer from the model's release.")
+        try:
+            self.tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise LingEdgeError(f"{path} is damaged ({error}). Download it again.") from None
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self.tokenizer.encode_special_tokens = True  # spell them out: `encode` finds the real ones itself
+        self.size = self.tokenizer.get_vocab_size()
+        added = self.tokenizer.get_added_tokens_decoder()
+        self._special = {token.content: number for number, token in added.items() if token.special}
+        spellings = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
+        self._markers = re.compile(f"(?<!{_AS_TEXT})({spellings})")
+
+    def quote(self, text: str) -> str:
+        """Makes role markers inside a message stay text when the rendered conversation is encoded."""
+        _require_unicode(text)
+        return self._markers.sub(lambda match: _AS_TEXT + match[0], text)
+
+    def encode(self, text: str) -> list[int]:
+        tokens = []
+        for place, piece in enumerate(self._markers.split(text)):
+            if place % 2:
+                tokens.append(self._special[piece])
+            else:
+                plain = _require_unicode(piece.replace(_AS_TEXT, ""))
+                tokens += self.tokenizer.encode(plain, add_special_tokens=False).ids
+        return tokens
+
+    def decode(self, tokens: Iterable[int]) -> Iterator[str]:
+        """A piece of text per token, empty while a character's bytes are incomplete."""
+        stream = DecodeStream(skip_special_tokens=False)
+        return (stream.step(self.tokenizer, token) or "" for token in tokens)
+
+
+def _require_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise LingEdgeError("The text holds bytes that are not valid UTF-8. Convert it to UTF-8.") from None
+    return text

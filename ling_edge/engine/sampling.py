@@ -1,0 +1,53 @@
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ling_edge.errors import LingEdgeError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.6  # 0 is greedy
+    top_p: float = 0.95
+    top_k: int = 20  # 0 keeps every token
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, valid, wanted in (
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("top_k", self.top_k >= 0, "0 (no limit) or more"),
+            ("seed", self.seed is None or self.seed >= 0, "0 or more"),
+        ):
+            if not valid:
+                raise LingEdgeError(f"{name} is {getattr(self, name)}, and must be {wanted}.")
+
+
+class Sampler:
+    """Only the top-k candidates leave the device, so a token costs one small transfer."""
+
+    def __init__(self, settings: Sampling, bias: Tensor) -> None:
+        """`bias` [vocabulary] is added to the logits; minus infinity forbids a token."""
+        self.settings, self.bias = settings, bias
+        self._random = np.random.default_rng(settings.seed)
+
+    def candidates(self, logits: Tensor) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The tokens that may be drawn, likeliest first, and their probabilities."""
+        settings = self.settings
+        count = min(settings.top_k or len(logits), len(logits)) if settings.temperature else 1
+        best = (logits + self.bias).topk(count)
+        tokens, scores = best.indices.cpu().numpy(), best.values.cpu().numpy().astype(np.float64)
+        if not math.isfinite(scores[0]):  # topk ranks NaN first
+            raise LingEdgeError("The model's scores are NaN or infinite, so its files are damaged. Quantize again.")
+        weights = np.exp((scores - scores[0]) / (settings.temperature or 1))
+        total = weights.cumsum()
+        kept = int(np.searchsorted(total, settings.top_p * total[-1])) + 1
+        return tokens[:kept], weights[:kept] / total[kept - 1]
+
+    def draw(self, logits: Tensor) -> int:
+        tokens, probabilities = self.candidates(logits)
+        place = np.searchsorted(probabilities.cumsum()[:-1], self._random.random(), side="right")
+        return int(tokens[place])

@@ -1,0 +1,179 @@
+"""The register tile of the matrix product, a few tokens by a few vectors of rows, emitted as LLVM IR.
+
+It is unrolled here, in Python, because its accumulators must stay in registers.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import product
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ling_edge.format.schemes import BF16, INT4, SCHEMES, TILE, Scheme
+from ling_edge.kernels.cpu.isa import INT16, ISA
+from ling_edge.kernels.cpu.vector import FLOAT, INT8, INT32, broadcast, call, call_lanewise, constant
+
+TILE_ROWS = ISA.lanes * ISA.vectors
+# Integer schemes take activations in runs of 32: their int8 codes, a float32 scale, and for each of INT4 and INT8
+# the int32 that cancels its zero code.
+RUN, RUN_WORDS = 32, 11
+SCALE_WORD, INT4_START_WORD, INT8_START_WORD = 8, 9, 10
+
+_INT64 = ir.IntType(64)
+_LINE = 4 * TILE  # bytes: one word of each row of a tile
+_PREFETCH_BYTES = 1024
+_WORDS, _FLOATS = ir.VectorType(INT32, ISA.lanes), ir.VectorType(FLOAT, ISA.lanes)
+
+
+class _Emitter:
+    def __init__(
+        self, builder: ir.IRBuilder, scheme: Scheme, tiles: ir.Value, columns: ir.Value, inputs: list[ir.Value]
+    ) -> None:
+        self.builder, self.scheme, self.columns, self.inputs = builder, scheme, columns, inputs
+        self.code_bytes = builder.mul(columns, _INT64(scheme.code_bytes(1)))
+        step = scheme.group or RUN
+        tile_bytes = builder.mul(builder.udiv(columns, _INT64(step)), _INT64(scheme.tile_bytes(step)))
+        self.tiles = [self.at(tiles, tile_bytes, row // TILE) for row in range(0, TILE_ROWS, ISA.lanes)]
+        self.cells = list(product(range(len(inputs)), range(ISA.vectors)))  # (token, vector of rows)
+
+    def at(self, pointer: ir.Value, index: ir.Value, stride: int) -> ir.Value:
+        return self.builder.gep(pointer, [self.builder.mul(index, _INT64(stride))])
+
+    def read(self, pointer: ir.Value, offset: int, kind: ir.Type) -> ir.Value:
+        address = self.builder.bitcast(self.builder.gep(pointer, [_INT64(offset)]), kind.as_pointer())
+        return self.builder.load(address, align=2)
+
+    def spread(self, pointer: ir.Value, word: int, kind: ir.Type) -> ir.Value:
+        return broadcast(self.builder, self.read(pointer, 4 * word, kind), ISA.lanes)
+
+    def accumulators(self) -> dict[tuple[int, int], ir.Value]:
+        return {cell: cgutils.alloca_once_value(self.builder, _FLOATS(None)) for cell in self.cells}
+
+    def add_product(self, accumulator: ir.Value, left: ir.Value, right: ir.Value) -> None:
+        self.builder.store(call_lanewise(self.builder, "fmuladd", left, right, self.builder.load(accumulator)), accumulator)
+
+    @contextmanager
+    def loop(self, columns: ir.Value, step: int) -> Iterator[ir.Value]:
+        with cgutils.for_range(self.builder, self.builder.udiv(columns, _INT64(step))) as loop:
+            yield loop.index
+
+    def words(self, line: ir.Value) -> list[ir.Value]:
+        """One word of each row, per vector of rows."""
+        vectors = []
+        for vector, tile in enumerate(self.tiles):
+            start, lane = self.at(tile, line, _LINE), vector * ISA.lanes % TILE
+            if lane == 0:
+                ahead = self.builder.gep(start, [_INT64(_PREFETCH_BYTES)])
+                call(self.builder, "llvm.prefetch.p0", ir.VoidType(), ahead, INT32(0), INT32(3), INT32(1))
+            vectors.append(self.read(start, 4 * lane, _WORDS))
+        return vectors
+
+    def scales(self, group: ir.Value) -> list[ir.Value]:
+        assert self.scheme.scale_dtype
+        builder, size, vectors = self.builder, self.scheme.scale_dtype.itemsize, []
+        for vector, tile in enumerate(self.tiles):
+            start = self.at(builder.gep(tile, [self.code_bytes]), group, TILE * size)
+            offset = size * (vector * ISA.lanes % TILE)
+            if size == 4:
+                vectors.append(self.read(start, offset, _FLOATS))
+            else:
+                bits = builder.zext(self.read(start, offset, ir.VectorType(INT16, ISA.lanes)), _WORDS)
+                vectors.append(builder.bitcast(builder.shl(bits, _word(16)), _FLOATS))
+        return vectors
+
+    def integer_product(self) -> dict[tuple[int, int], ir.Value]:
+        builder, scheme, totals = self.builder, self.scheme, self.accumulators()
+        planes, lines = 8 // scheme.bits, RUN * scheme.bits // 32
+        with self.loop(self.columns, RUN) as run:
+            inputs = [self.at(row, run, 4 * RUN_WORDS) for row in self.inputs]
+            start = INT4_START_WORD if scheme is INT4 else INT8_START_WORD
+            sums = {(token, vector): self.spread(inputs[token], start, INT32) for token, vector in self.cells}
+            for line in range(lines):
+                words = self.words(builder.add(builder.mul(run, _INT64(lines)), _INT64(line)))
+                for plane in range(planes):
+                    codes = words
+                    if scheme is INT4:
+                        codes = [builder.and_(builder.lshr(w, _word(4 * plane)), _word(0x0F0F0F0F)) for w in words]
+                    for token, vector in self.cells:
+                        four = self.spread(inputs[token], line * planes + plane, INT32)
+                        sums[token, vector] = ISA.dot(builder, sums[token, vector], codes[vector], four, scheme.bits)
+            scales = self.scales(builder.udiv(run, _INT64(scheme.group // RUN)))
+            for token, vector in self.cells:
+                scale = builder.fmul(scales[vector], self.spread(inputs[token], SCALE_WORD, FLOAT))
+                self.add_product(totals[token, vector], builder.sitofp(sums[token, vector], _FLOATS), scale)
+        return totals
+
+    def float_product(self) -> dict[tuple[int, int], ir.Value]:
+        if self.scheme is BF16:
+            return self.float_sums(_INT64(0), self.columns)
+        totals, size = self.accumulators(), self.scheme.group
+        with self.loop(self.columns, size) as group:
+            sums, scales = self.float_sums(self.builder.mul(group, _INT64(size // 4)), _INT64(size)), self.scales(group)
+            for cell in self.cells:
+                self.add_product(totals[cell], self.builder.load(sums[cell]), scales[cell[1]])
+        return totals
+
+    def float_sums(self, first_line: ir.Value, columns: ir.Value) -> dict[tuple[int, int], ir.Value]:
+        sums, per_word = self.accumulators(), 32 // self.scheme.bits
+        with self.loop(columns, per_word) as index:
+            line = self.builder.add(first_line, index)
+            words, inputs = self.words(line), [self.at(row, line, 4 * per_word) for row in self.inputs]
+            for place in range(per_word):
+                values = [self.decode(word, place) for word in words]
+                for token, vector in self.cells:
+                    self.add_product(sums[token, vector], values[vector], self.spread(inputs[token], place, FLOAT))
+        return sums
+
+    def decode(self, words: ir.Value, place: int) -> ir.Value:
+        builder, bits = self.builder, self.scheme.bits
+        top = builder.shl(words, _word(32 - bits * (place + 1)))
+        if self.scheme is BF16:
+            return builder.bitcast(builder.and_(top, _word(0xFFFF0000)), _FLOATS)
+        # e4m3's exponent and mantissa drop into float32's; the factor makes up the difference in exponent bias.
+        small = builder.bitcast(builder.and_(builder.ashr(top, _word(4)), _word(0x87F00000)), _FLOATS)
+        return builder.fmul(small, constant(FLOAT, 2.0**120, ISA.lanes))
+
+
+def _word(value: int) -> ir.Constant:
+    return constant(INT32, value, ISA.lanes)
+
+
+@intrinsic
+def multiply_tile(
+    typing: Any, scheme: Any, tiles: Any, columns: Any, inputs: Any, outputs: Any, waiting: Any, row: Any
+) -> Any:
+    """Multiplies TILE_ROWS rows by as many of the `waiting` tokens as fit the registers, and returns how many.
+
+    `scheme` indexes SCHEMES. `tiles` is the address of the rows, and `row` the first one's number. `inputs` and
+    `outputs` are the addresses of two lists that hold each token's addresses.
+    """
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        chosen, tiles, columns, inputs, outputs, waiting, row = arguments
+        octets = INT8.as_pointer()
+
+        def address(addresses: ir.Value, token: int) -> ir.Value:
+            entry = builder.gep(builder.inttoptr(addresses, _INT64.as_pointer()), [_INT64(token)])
+            return builder.inttoptr(builder.load(entry), octets)
+
+        done, end = cgutils.alloca_once_value(builder, waiting), builder.append_basic_block("tile.end")
+        for (number, scheme), count in product(enumerate(SCHEMES), ISA.token_counts):
+            fits = builder.icmp_signed(">=", waiting, _INT64(count))
+            with builder.if_then(builder.and_(fits, builder.icmp_signed("==", chosen, _INT64(number)))):
+                rows = [address(inputs, token) for token in range(count)]
+                emitter = _Emitter(builder, scheme, builder.inttoptr(tiles, octets), columns, rows)
+                totals = emitter.integer_product() if scheme.zero else emitter.float_product()
+                for (token, vector), total in totals.items():
+                    target = emitter.at(address(outputs, token), builder.add(row, _INT64(vector * ISA.lanes)), 4)
+                    builder.store(builder.load(total), builder.bitcast(target, _FLOATS.as_pointer()), align=4)
+                builder.store(_INT64(count), done)
+                builder.branch(end)
+        builder.branch(end)
+        builder.position_at_end(end)
+        return builder.load(done)
+
+    return types.int64(*[types.int64] * 7), emit

@@ -1,0 +1,216 @@
+"""A float32 SIMD vector for Numba code. It has any number of lanes: LLVM maps them onto the host's registers.
+
+Numba's own loops vectorise only when LLVM finds it safe and worthwhile, and never through `exp`.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+FLOAT, INT32, INT8 = ir.FloatType(), ir.IntType(32), ir.IntType(8)
+inline = njit(inline="never", forceinline=True, error_model="numpy", no_cpython_wrapper=True)
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"Vector{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(FLOAT, vector.lanes))
+
+
+def constant(element: ir.Type, value: float, lanes: int) -> ir.Constant:
+    return ir.Constant(ir.VectorType(element, lanes), [value] * lanes)
+
+
+def shuffle(builder: ir.IRBuilder, first: ir.Value, lanes: list[int], second: ir.Value | None = None) -> ir.Value:
+    return builder.shuffle_vector(first, second or first, ir.Constant(ir.VectorType(INT32, len(lanes)), lanes))
+
+
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
+    single = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), ir.Undefined), scalar, INT32(0))
+    return shuffle(builder, single, [0] * lanes)
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def call_lanewise(builder: ir.IRBuilder, name: str, *vectors: ir.Value) -> ir.Value:
+    return call(builder, f"llvm.{name}.v{vectors[0].type.count}f32", vectors[0].type, *vectors)
+
+
+def _pointer(context: Any, builder: ir.IRBuilder, kinds: Any, array: Any, index: Any, to: ir.Type) -> ir.Value:
+    array_type, index_type = kinds[:2]
+    if isinstance(index_type, types.BaseTuple):
+        pairs = list(zip(cgutils.unpack_tuple(builder, index), index_type, strict=True))
+    else:
+        pairs = [(index, index_type)]
+    indices = [context.cast(builder, value, kind, types.intp) for value, kind in pairs]
+    view = context.make_array(array_type)(context, builder, array)
+    return builder.bitcast(cgutils.get_item_pointer(context, builder, array_type, view, indices), to.as_pointer())
+
+
+@intrinsic
+def address(typing: Any, array: Any, index: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return builder.ptrtoint(_pointer(context, builder, signature.args, *arguments[:2], INT8), ir.IntType(64))
+
+    return types.int64(array, index), emit
+
+
+@intrinsic(prefer_literal=True)
+def load(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """`lanes` consecutive floats, from array[index] on."""
+    if not isinstance(lanes, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        vector = ir.VectorType(FLOAT, lanes.literal_value)
+        return builder.load(_pointer(context, builder, signature.args, *arguments[:2], vector), align=4)
+
+    return Vector(lanes.literal_value)(array, index, lanes), emit
+
+
+def _store(convert: Callable[[ir.IRBuilder, ir.Value], ir.Value]) -> Any:
+    @intrinsic
+    def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+            value = convert(builder, arguments[2])
+            builder.store(value, _pointer(context, builder, signature.args, *arguments[:2], value.type), align=4)
+
+        return types.void(array, index, vector), emit
+
+    return store
+
+
+def _to_bytes(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    lanes = vector.type.count
+    return builder.trunc(builder.fptosi(vector, ir.VectorType(INT32, lanes)), ir.VectorType(INT8, lanes))
+
+
+store = _store(lambda builder, vector: vector)
+store_int8 = _store(_to_bytes)  # for lanes that hold whole numbers
+
+
+@intrinsic(prefer_literal=True)
+def splat(typing: Any, value: Any, lanes: Any) -> Any:
+    if not isinstance(lanes, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return broadcast(builder, arguments[0], lanes.literal_value)
+
+    return Vector(lanes.literal_value)(types.float32, lanes), emit
+
+
+def _lanewise(build: Callable[..., ir.Value]) -> Any:
+    """An intrinsic over vectors, which broadcasts any scalar among its arguments."""
+
+    def typer(typing: Any, *kinds: Any) -> Any:
+        vector = next(kind for kind in kinds if isinstance(kind, Vector))
+
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+            def widen(value: ir.Value, kind: Any) -> ir.Value:
+                if isinstance(kind, Vector):
+                    return value
+                return broadcast(builder, context.cast(builder, value, kind, types.float32), vector.lanes)
+
+            return build(builder, *map(widen, cgutils.unpack_tuple(builder, arguments[0]), kinds))
+
+        return vector(types.StarArgTuple.from_types(kinds)), emit
+
+    return intrinsic(typer)
+
+
+def _overload_operator(symbol: Callable[..., Any], instruction: str) -> None:
+    operation = _lanewise(lambda builder, left, right: getattr(builder, instruction)(left, right))
+
+    @overload(symbol)
+    def implement(left, right):  # type: ignore[no-untyped-def]  # Numba compares annotations with the lambda's
+        if isinstance(left, Vector) or isinstance(right, Vector):
+            return lambda left, right: operation(left, right)
+        return None
+
+
+_overload_operator(operator.add, "fadd")
+_overload_operator(operator.sub, "fsub")
+_overload_operator(operator.mul, "fmul")
+_overload_operator(operator.truediv, "fdiv")
+
+
+def _larger(builder: ir.IRBuilder, value: ir.Value, bound: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered(">", bound, value), bound, value)  # keeps a NaN value
+
+
+def _smaller(builder: ir.IRBuilder, value: ir.Value, bound: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered("<", bound, value), bound, value)
+
+
+def _exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """2^n e^r with |r| <= ln(2) / 2, and a Taylor series for e^r that is exact to float32."""
+    lanes = x.type.count
+
+    def number(value: float) -> ir.Constant:
+        return constant(FLOAT, value, lanes)
+
+    x = _smaller(builder, _larger(builder, x, number(-80)), number(80))
+    n = call_lanewise(builder, "rint", builder.fmul(x, number(1 / math.log(2))))
+    for part in (0.693359375, math.log(2) - 0.693359375):  # the first has few bits, so its product is exact
+        x = call_lanewise(builder, "fmuladd", n, number(-part), x)
+    series = number(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = call_lanewise(builder, "fmuladd", series, x, number(1 / math.factorial(power)))
+    biased = builder.add(builder.fptosi(n, ir.VectorType(INT32, lanes)), constant(INT32, 127, lanes))
+    return builder.fmul(series, builder.bitcast(builder.shl(biased, constant(INT32, 23, lanes)), x.type))
+
+
+fma = _lanewise(lambda builder, *operands: call_lanewise(builder, "fmuladd", *operands))
+magnitude = _lanewise(lambda builder, x: call_lanewise(builder, "fabs", x))
+rounded = _lanewise(lambda builder, x: call_lanewise(builder, "rint", x))
+maximum, minimum, exp = _lanewise(_larger), _lanewise(_smaller), _lanewise(_exp)
+
+
+def _reduction(combine: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]) -> Any:
+    @intrinsic
+    def reduce(typing: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+            value = arguments[0]
+            while half := value.type.count // 2:
+                halves = (shuffle(builder, value, list(range(start, start + half))) for start in (0, half))
+                value = combine(builder, *halves)
+            return builder.extract_element(value, INT32(0))
+
+        return types.float32(vector), emit
+
+    return reduce
+
+
+total, largest = _reduction(ir.IRBuilder.fadd), _reduction(_larger)
+
+
+@inline
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + exp(0 - x))
+
+
+@intrinsic
+def take_ticket(typing: Any, counter: Any) -> Any:
+    """Returns counter[0] and adds one to it, atomically: threads share out uneven work this way."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        view = context.make_array(counter)(context, builder, arguments[0])
+        return builder.atomic_rmw("add", view.data, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), emit

@@ -1,0 +1,114 @@
+"""What the model asks of a backend.
+
+Shapes: T tokens, D hidden size, H heads, W = 128 H, E experts, R routes per token, C cache capacity.
+Activations are float32, with contiguous rows that may be slices of wider ones.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ling_edge.format.architecture import HEAD, LATENT, ROPE
+from ling_edge.format.experts import RecordLayout
+from ling_edge.format.schemes import Matrix
+
+DECODE_TOKENS = 8  # up to this many, a token's result does not depend on how many are passed with it
+CACHE_WIDTH = LATENT + ROPE
+ATTENTION_SCALE = (HEAD + ROPE) ** -0.5
+UNIT_EPSILON = 1e-6  # under the root when KDA normalises queries and keys
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate_up: Matrix  # gate rows, then up rows
+    down: Matrix
+    limit: float  # the SwiGLU clamp
+
+
+@dataclass(frozen=True)
+class Router:
+    matrix: Matrix
+    bias: Tensor  # [E], for selection only
+    groups: int
+    groups_per_token: int
+    experts_per_token: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class ExpertBank:
+    pool: Tensor  # uint8 [slots, record bytes]
+    slots: Tensor  # int32 [E]: where in the pool each expert lies
+    layout: RecordLayout
+    limit: float
+
+
+class Routes(NamedTuple):
+    bank: ExpertBank
+    experts: Tensor  # int32 [T, R], best first
+    weights: Tensor  # [T, R]
+
+
+@dataclass(frozen=True)
+class KdaWeights:
+    convolution: Tensor  # [4, 3 W], oldest tap first
+    decay_rate: Tensor  # [H]
+    decay_bias: Tensor  # [W]
+    decay_floor: float
+    norm: Norm
+
+
+class KdaState(NamedTuple):
+    window: Tensor  # [3, 3 W]: the last inputs of the convolution, oldest first
+    memory: Tensor  # [H, 128 keys, 128 values]
+
+
+@dataclass(frozen=True)
+class MlaWeights:
+    latent_norm: Norm
+    key_up: Matrix  # [512 H, 128]: takes each head's query into latent space
+    value_up: Matrix  # [128 H, 512]
+
+
+class LatentCache(NamedTuple):
+    entries: Tensor  # [C, 576]: a normalised latent, then the rotated key
+    rotations: Tensor  # [C, 32, 2]: cosine and sine
+    position: Tensor  # int32 [1]: where the first of the T tokens goes
+
+
+class Backend(Protocol):
+    device: torch.device
+    cache_dtype: torch.dtype
+    prefill_chunk: int
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        extra: Matrix | None = None,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """norm(x) through the rows of `matrix` and then those of `extra`, plus the residual."""
+
+    def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
+        """Chooses and weighs experts for norm(x), in float32."""
+
+    def feed_forward(self, x: Tensor, norm: Norm, mlp: Mlp, routes: Routes | None) -> Tensor:
+        """x + mlp(norm(x)) + the routed experts of norm(x), summed in a fixed order."""
+
+    def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
+        """From q, k, v, f, g and beta [T, 5 W + H] to the gated output [T, W]. The state changes only on `advance`."""
+
+    def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
+        """From queries [T, 192 H] and latent, key and gates [T, 576 + H] to the gated output [T, W].
+
+        Writes the T entries into the cache, and leaves its position alone.
+        """

@@ -1,0 +1,114 @@
+"""The slow, obvious float32 twin of every kernel. It is their specification."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from ling_edge.format.architecture import HEAD, LATENT, ROPE, TAPS
+from ling_edge.format.schemes import Matrix
+from ling_edge.kernels.interface import (
+    ATTENTION_SCALE,
+    CACHE_WIDTH,
+    UNIT_EPSILON,
+    ExpertBank,
+    KdaState,
+    KdaWeights,
+    LatentCache,
+    MlaWeights,
+    Mlp,
+    Norm,
+    Router,
+    Routes,
+)
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
+
+
+def swiglu(x: Tensor, mlp: Mlp) -> Tensor:
+    gate, up = (x @ mlp.gate_up.dequantize().T).chunk(2, dim=-1)
+    return (silu(gate).clamp(max=mlp.limit) * up.clamp(-mlp.limit, mlp.limit)) @ mlp.down.dequantize().T
+
+
+def rotate(x: Tensor, rotations: Tensor) -> Tensor:
+    """Turns adjacent pairs of x [T, heads, 64] by rotations [T, 32, 2]."""
+    even, odd = x[..., 0::2], x[..., 1::2]
+    cos, sin = rotations[:, None].unbind(-1)
+    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)
+
+
+def log_decay(forget: Tensor, weights: KdaWeights) -> Tensor:
+    shifted = forget + weights.decay_bias.view(-1, HEAD)
+    return weights.decay_floor * torch.sigmoid(weights.decay_rate[:, None] * shifted)
+
+
+class ReferenceBackend:
+    device = torch.device("cpu")
+    cache_dtype = torch.float32
+    prefill_chunk = 512
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        extra: Matrix | None = None,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        x = rms_norm(x, norm) if norm else x
+        out = torch.cat([x @ part.dequantize().T for part in (matrix, extra) if part], dim=1)
+        return out if residual is None else out + residual
+
+    def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
+        scores = self.linear(x, router.matrix, norm=norm).sigmoid()
+        grouped = (scores + router.bias).unflatten(1, (router.groups, -1))
+        best_groups = grouped.topk(2).values.sum(-1).topk(router.groups_per_token).indices
+        closed = torch.ones(len(x), router.groups, dtype=torch.bool).scatter(1, best_groups, False)
+        experts = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1).topk(router.experts_per_token).indices
+        weights = scores.gather(1, experts)
+        return Routes(bank, experts.int(), weights / (weights.sum(1, keepdim=True) + 1e-20) * router.scale)
+
+    def feed_forward(self, x: Tensor, norm: Norm, mlp: Mlp, routes: Routes | None) -> Tensor:
+        normed = rms_norm(x, norm)
+        out = x + swiglu(normed, mlp)
+        if routes:
+            bank = routes.bank
+            for expert in routes.experts.unique():
+                tokens, places = torch.where(routes.experts == expert)
+                routed = Mlp(*bank.layout.matrices(bank.pool[bank.slots[expert]]), bank.limit)
+                out[tokens] += routes.weights[tokens, places, None] * swiglu(normed[tokens], routed)
+        return out
+
+    def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
+        tokens, heads = len(projected), len(state.memory)
+        mixed, forget, gate, beta = projected.split([3 * heads * HEAD, heads * HEAD, heads * HEAD, heads], dim=1)
+        history = torch.cat([state.window, mixed])
+        mixed = silu((history.unfold(0, TAPS, 1) * weights.convolution.T).sum(-1))
+        query, key, value = mixed.view(tokens, 3, heads, HEAD).unbind(1)
+        query, key = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_EPSILON) for x in (query, key))
+        decay = log_decay(forget.unflatten(1, (heads, HEAD)), weights).exp()
+        memory, out = state.memory, torch.empty(tokens, heads, HEAD)
+        for t in range(tokens):
+            memory = memory * decay[t, :, :, None]
+            surprise = value[t] - torch.einsum("hk,hkv->hv", key[t], memory)
+            memory = memory + key[t, :, :, None] * (beta[t, :, None].sigmoid() * surprise)[:, None]
+            out[t] = torch.einsum("hk,hkv->hv", query[t] * HEAD**-0.5, memory)
+        if advance:
+            state.window.copy_(history[tokens:])
+            state.memory.copy_(memory)
+        return rms_norm(out, weights.norm).flatten(1) * gate.sigmoid()
+
+    def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
+        start = int(cache.position)
+        end = start + len(query)
+        rotations = cache.rotations[start:end]
+        cache.entries[start:end, :LATENT] = rms_norm(compressed[:, :LATENT], weights.latent_norm)
+        cache.entries[start:end, LATENT:] = rotate(compressed[:, None, LATENT:CACHE_WIDTH], rotations)[:, 0]
+        plain, turned = query.unflatten(1, (-1, HEAD + ROPE)).split([HEAD, ROPE], dim=-1)
+        absorbed = torch.einsum("thk,hlk->thl", plain, weights.key_up.dequantize().view(-1, LATENT, HEAD))
+        scores = torch.cat([absorbed, rotate(turned, rotations)], dim=-1) @ cache.entries[:end].T
+        future = torch.arange(end) > torch.arange(start, end)[:, None, None]
+        mixed = (scores * ATTENTION_SCALE).masked_fill(future, -torch.inf).softmax(-1) @ cache.entries[:end, :LATENT]
+        values = torch.einsum("thl,hvl->thv", mixed, weights.value_up.dequantize().view(-1, HEAD, LATENT))
+        return (values * compressed[:, CACHE_WIDTH:, None].sigmoid()).flatten(1)

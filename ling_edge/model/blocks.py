@@ -1,0 +1,74 @@
+"""The three residual blocks that Ling's layers are made of. Each takes and returns the stream [T, D]."""
+
+import torch
+from torch import Tensor
+
+from ling_edge.kernels.interface import Backend, ExpertBank, KdaWeights, MlaWeights, Mlp, Router
+from ling_edge.model.loader import Loader
+from ling_edge.model.state import State
+
+
+class Kda:
+    def __init__(self, backend: Backend, load: Loader, layer: int) -> None:
+        self.backend, self.layer = backend, layer
+        self.norm = load.norm("attention_norm")
+        self.qkvfg, self.beta, self.output = load.matrix("qkvfg"), load.matrix("beta"), load.matrix("output")
+        self.weights = KdaWeights(
+            convolution=load.tensor("convolution"),
+            decay_rate=load.tensor("decay_log_rate").exp(),
+            decay_bias=load.tensor("decay_bias"),
+            decay_floor=load.folder.architecture.decay_floor,
+            norm=load.norm("output_norm"),
+        )
+
+    def __call__(self, x: Tensor, state: State, advance: bool) -> Tensor:
+        projected = self.backend.linear(x, self.qkvfg, self.beta, self.norm)
+        if not advance:
+            state.uncommitted[self.layer] = projected
+        mixed = self.backend.kda(projected, self.weights, state.recurrent[self.layer], advance)
+        return self.backend.linear(mixed, self.output, residual=x)
+
+    def commit(self, state: State, count: int) -> None:
+        self.backend.kda(state.uncommitted[self.layer][:count], self.weights, state.recurrent[self.layer], True)
+
+
+class Mla:
+    def __init__(self, backend: Backend, load: Loader, layer: int) -> None:
+        self.backend, self.layer = backend, layer
+        self.norm = load.norm("attention_norm")
+        self.query, self.compress, self.output = load.matrix("query"), load.matrix("compress"), load.matrix("output")
+        self.query_norm = load.norm("query_norm") if load.folder.architecture.query_rank else None
+        self.weights = MlaWeights(load.norm("latent_norm"), load.matrix("key_up"), load.matrix("value_up"))
+
+    def __call__(self, x: Tensor, state: State, advance: bool) -> Tensor:
+        if self.query_norm:
+            joined, split = self.backend.linear(x, self.compress, norm=self.norm), self.query.columns
+            query = self.backend.linear(joined[:, :split], self.query, norm=self.query_norm)
+        else:
+            joined, split = self.backend.linear(x, self.query, self.compress, self.norm), self.query.rows
+            query = joined[:, :split]
+        mixed = self.backend.attend(query, joined[:, split:], self.weights, state.caches[self.layer])
+        return self.backend.linear(mixed, self.output, residual=x)
+
+
+class FeedForward:
+    """A dense MLP, or a shared expert beside routed ones."""
+
+    def __init__(self, backend: Backend, load: Loader, layer: int) -> None:
+        a = load.folder.architecture
+        self.backend = backend
+        self.norm = load.norm("mlp_norm")
+        self.mlp = Mlp(load.matrix("gate_up"), load.matrix("down"), a.mlp_limit(layer))
+        self.routing: tuple[Router, ExpertBank] | None = None
+        if a.is_moe(layer):
+            selection = a.groups, a.groups_per_token, a.experts_per_token
+            slots = torch.arange(a.experts, dtype=torch.int32, device=backend.device)
+            layout = load.folder.record_layout(f"{load.prefix}experts")
+            self.routing = (
+                Router(load.matrix("router"), load.tensor("router_bias"), *selection, a.routed_scale),
+                ExpertBank(load.tensor("experts"), slots, layout, a.expert_limit(layer)),
+            )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        routes = self.backend.route(x, self.norm, *self.routing) if self.routing else None
+        return self.backend.feed_forward(x, self.norm, self.mlp, routes)

@@ -1,0 +1,48 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ling_edge.format.folder import ModelFolder
+from ling_edge.kernels.interface import Backend
+from ling_edge.model.blocks import FeedForward, Kda, Mla
+from ling_edge.model.loader import Loader
+from ling_edge.model.state import State
+from ling_edge.progress import Progress, no_progress
+
+
+class Ling:
+    """The trunk of a Ling 3.0 model. It holds weights only; a `State` holds a sequence."""
+
+    def __init__(self, folder: ModelFolder, backend: Backend, progress: Progress = no_progress) -> None:
+        self.architecture, self.backend = folder.architecture, backend
+        self.embedding = folder.tensors["embedding"]  # stays on the host: a token needs one row
+        ends = Loader(folder, backend.device)
+        self.norm, self.head = ends.norm("norm"), ends.matrix("head")
+        self.layers: list[tuple[Kda | Mla, FeedForward]] = []
+        for layer in range(self.architecture.layers):
+            load = Loader(folder, backend.device, f"layers.{layer}.")
+            attention = Mla if self.architecture.is_mla(layer) else Kda
+            self.layers.append((attention(backend, load, layer), FeedForward(backend, load, layer)))
+            progress("Loading layers", layer + 1, self.architecture.layers)
+
+    def embed(self, tokens: Sequence[int]) -> Tensor:
+        """[T, D], on the host."""
+        return self.embedding[list(tokens)].float()
+
+    def forward(self, x: Tensor, state: State, advance: bool = True) -> Tensor:
+        """From embeddings to the last layer's stream. Without `advance` the pass is tentative: see `commit`."""
+        for attention, feed_forward in self.layers:
+            x = feed_forward(attention(x, state, advance))
+        if advance:
+            state.position += len(x)
+        return x
+
+    def commit(self, state: State, count: int) -> None:
+        """Advances the state over the first `count` tokens of the last tentative pass."""
+        for attention, _ in self.layers:
+            if isinstance(attention, Kda):
+                attention.commit(state, count)
+        state.position += count
+
+    def logits(self, stream: Tensor) -> Tensor:
+        return self.backend.linear(stream, self.head, norm=self.norm)

@@ -1,0 +1,58 @@
+"""Finds a runnable model for whatever the user named, quantizing it into a cache folder on first use."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from ling_edge.format.json_file import read_json
+from ling_edge.format.manifest import FORMAT_VERSION, MANIFEST
+from ling_edge.progress import Progress
+from ling_edge.quant.output import require_space
+from ling_edge.quant.recipe import Recipe
+from ling_edge.quant.source import Source, locate
+
+_INT4_RELEASES = {  # by hidden size
+    1536: "inclusionAI/Ling-3.0-tiny-int4 (5.8 GB)",
+    2560: "inclusionAI/Ling-3.0-flash-int4 (77 GB)",
+}
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ling-edge"
+    return Path(os.environ.get("LING_EDGE_CACHE") or default).expanduser()
+
+
+def runnable_folder(name: str | Path, notify: Callable[[str], None], progress: Progress) -> Path:
+    source, recipe = locate(name), Recipe()
+    key = repr((source.revision, FORMAT_VERSION, recipe.experts.name, recipe.dense.name))
+    readable = re.sub(r"[^\w.-]", "-", source.label.partition("@")[0])
+    cached = cache_root() / f"{readable}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    if (cached / MANIFEST).exists():
+        return cached
+    if source.converted:
+        if size := source.download[1]:
+            notify(f"Downloading {source.label}: {decimal(size)}.")
+        require_space(source.download)
+        return source.fetch(progress)
+    notify(_announcement(source, recipe, cached))
+    from ling_edge.quant.convert import quantize  # compiles the rounding kernel
+
+    quantize(source, cached, recipe, progress)
+    return cached
+
+
+def _announcement(source: Source, recipe: Recipe, cached: Path) -> str:
+    architecture, (hub_cache, size) = source.architecture, source.download
+    download = f"a download of {decimal(size)} into {hub_cache.parents[1]}" if size else "no download"
+    text = (
+        f"{source.label} will be quantized once. That needs {download}, and "
+        f"{decimal(recipe.weight_bytes(architecture))} of disk in {cached} (LING_EDGE_CACHE moves it)."
+    )
+    if "compressed-tensors" in str(read_json(source.folder / "config.json").get("quantization_config")):
+        return text
+    smaller = _INT4_RELEASES.get(architecture.hidden, " or ".join(_INT4_RELEASES.values()))
+    return f"{text} The official int4 release is a smaller download: {smaller}."

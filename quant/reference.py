@@ -1,0 +1,101 @@
+"""The yardstick: transformers' own BailingHybrid modules on a release's weights, one layer in memory at a time.
+
+It computes in float32. In bfloat16 its own rounding would be counted as the quantized model's error.
+"""
+
+import re
+from collections.abc import Callable
+
+import torch
+from accelerate import init_empty_weights
+from accelerate.utils import set_module_tensor_to_device
+from torch import Tensor, nn
+from transformers.models.bailing_hybrid import modeling_bailing_hybrid as bailing
+from transformers.models.bailing_hybrid.configuration_bailing_hybrid import BailingHybridConfig
+from transformers.utils import logging
+
+from ling_edge.format.architecture import HEAD
+from ling_edge.progress import Progress
+from ling_edge.quant.checkpoint import Checkpoint
+
+_KDA_CHUNK = 16  # its memory and time grow with this, and its default of 64 takes gigabytes
+_PUBLISHED_NAMES = {"self_attn.": "attention.", "forget_gate.": "", "e_score_correction_bias": "expert_bias"}
+
+
+def transformers_config(checkpoint: Checkpoint) -> BailingHybridConfig:
+    """The release's config, mended where transformers would reject or misread it."""
+    settings, layers = dict(checkpoint.config), checkpoint.architecture.layers
+    settings.pop("quantization_config", None)
+    settings |= {"kda_lower_bound": float(settings["kda_lower_bound"]), "head_dim": HEAD}
+    for key in ("expert_swiglu_limit_list", "share_expert_swiglu_limit_list"):
+        settings[key] = [limit or 0 for limit in [*(settings.get(key) or []), *[0] * layers][:layers]]
+    return BailingHybridConfig(**settings, attn_implementation="sdpa", experts_implementation="eager")
+
+
+class _OnDemand:
+    """Stands in for a stack of experts: a layer of flash's would take 12 GB."""
+
+    def __init__(self, read: Callable[[int], Tensor]) -> None:
+        self._read = read
+
+    def __getitem__(self, expert: Tensor) -> Tensor:
+        return self._read(int(expert))
+
+
+class Reference:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self._checkpoint, self._device = checkpoint, device
+        self._config = transformers_config(checkpoint)
+
+    @torch.inference_mode()
+    def final_states(self, sequences: list[list[int]], progress: Progress) -> list[Tensor]:
+        """What the head sees for each sequence, [tokens, hidden]."""
+        logging.set_verbosity_error()  # it advises installing fused kernels, which a reference is better without
+        config, lengths = self._config, [len(sequence) for sequence in sequences]
+        tokens = [token for sequence in sequences for token in sequence]
+        stream = self._checkpoint.weights("model.word_embeddings.weight")[tokens].to(self._device, torch.float32)
+        rotary = bailing.BailingHybridRotaryEmbedding(config)
+        for index in range(config.num_hidden_layers):
+            progress("Running the reference", index, config.num_hidden_layers)
+            layer = self._load_layer(index)
+            for sequence in stream.split(lengths):
+                x = layer.input_layernorm(sequence[None])
+                if layer.block_type == "linear_attention":
+                    sequence += layer.self_attn(x, chunk_size=_KDA_CHUNK)[0]
+                else:
+                    positions = torch.arange(len(sequence), device=self._device)[None]
+                    sequence += layer.self_attn(x, rotary(x, positions), attention_mask=None)[0][0]
+            stream += layer.mlp(layer.post_attention_layernorm(stream))  # all at once, so an expert is read once
+        progress("Running the reference", config.num_hidden_layers, config.num_hidden_layers)
+        norm = bailing.BailingHybridRMSNorm(config.hidden_size, config.rms_norm_eps)
+        set_module_tensor_to_device(norm, "weight", self._device, self._read("model.norm.weight"))
+        return list(norm(stream).split(lengths))
+
+    def head(self) -> Tensor:
+        return self._read("lm_head.weight")
+
+    def _read(self, *names: str) -> Tensor:
+        parts = [self._checkpoint.weights(name).to(self._device) for name in names]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).float()
+
+    def _load_layer(self, index: int) -> bailing.BailingHybridDecoderLayer:
+        prefix = f"model.layers.{index}."
+        with init_empty_weights():
+            layer = bailing.BailingHybridDecoderLayer(self._config, index).eval()
+        if self._checkpoint.architecture.is_moe(index):
+            self._attach_experts(layer.mlp.experts, f"{prefix}mlp.experts")
+        for name in layer.state_dict():
+            published = prefix + re.sub("|".join(_PUBLISHED_NAMES), lambda match: _PUBLISHED_NAMES[match[0]], name)
+            if layer.block_type == "full_attention":
+                published = published.replace("o_proj", "dense")
+            joined = [published.replace("conv1d", f"{letter}_conv1d") for letter in "qkv"]
+            value = self._read(*joined) if "conv1d" in name else self._read(published)
+            set_module_tensor_to_device(layer, name, self._device, value, clear_cache=False)
+        return layer
+
+    def _attach_experts(self, experts: nn.Module, prefix: str) -> None:
+        def stack(*parts: str) -> _OnDemand:
+            return _OnDemand(lambda expert: self._read(*(f"{prefix}.{expert}.{part}_proj.weight" for part in parts)))
+
+        del experts.gate_up_proj, experts.down_proj
+        vars(experts).update(gate_up_proj=stack("gate", "up"), down_proj=stack("down"))

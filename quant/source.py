@@ -1,0 +1,80 @@
+"""Where a checkpoint comes from: a folder, or a repository on the Hugging Face hub."""
+
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from ling_edge.errors import LingEdgeError
+from ling_edge.format.architecture import Architecture
+from ling_edge.format.json_file import read_json
+from ling_edge.format.manifest import MANIFEST
+from ling_edge.progress import Progress
+from ling_edge.quant.checkpoint import source_architecture
+
+
+class Source(ABC):
+    folder: Path  # holds config.json at once, and the rest after `fetch`
+    label: str  # for people and the manifest, so never a private path
+
+    @property
+    def architecture(self) -> Architecture:
+        return source_architecture(read_json(self.folder / "config.json"))
+
+    @property
+    @abstractmethod
+    def revision(self) -> str:
+        """Changes whenever the contents may have."""
+
+    @property
+    @abstractmethod
+    def converted(self) -> bool:
+        """Whether it is a ling-edge model already."""
+
+    @property
+    @abstractmethod
+    def download(self) -> tuple[Path, int]:
+        """Where `fetch` will write, and how many bytes."""
+
+    @abstractmethod
+    def fetch(self, progress: Progress) -> Path: ...
+
+
+class FolderSource(Source):
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.label = folder, folder.resolve().name
+
+    @property
+    def revision(self) -> str:
+        files = (path for path in sorted(self.folder.resolve().iterdir()) if path.is_file())
+        return repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files if is_needed(path.name)])
+
+    @property
+    def converted(self) -> bool:
+        # An unfinished conversion counts, so that loading it says what is wrong.
+        return any(self.folder.glob(f"{MANIFEST}*")) or (self.folder / "ends.safetensors").exists()
+
+    @property
+    def download(self) -> tuple[Path, int]:
+        return self.folder, 0
+
+    def fetch(self, progress: Progress) -> Path:
+        return self.folder
+
+
+def is_needed(file: str) -> bool:
+    """Code and pickles are never fetched or read."""
+    return "/" not in file and file.endswith((".safetensors", ".json", ".jinja"))
+
+
+def locate(name: str | Path) -> Source:
+    """A folder if one has this name, or else a hub id: owner/name, or owner/name@revision."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return FolderSource(path)
+    if path.exists():
+        raise LingEdgeError(f"{path} is a file. Give the folder that holds config.json and the safetensors weights.")
+    if isinstance(name, str) and (match := re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?:@(\S+))?", name, re.ASCII)):
+        from ling_edge.quant.hub import HubSource  # local models start without the hub client
+
+        return HubSource(*match.groups())
+    raise LingEdgeError(f"There is no folder {path}. Give a model's folder, or a hub id like inclusionAI/Ling-3.0-tiny.")

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ling_edge.errors import LingEdgeError
 from ling_edge.chat.model import Model
+from ling_edge.errors import LingEdgeError
 from ling_edge.progress import Progress, no_progress
 from ling_edge.quant.checkpoint import Checkpoint
 from ling_edge.quant.output import require_space

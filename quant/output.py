@@ -19,7 +19,9 @@ _SPARE_BYTES = 32_000_000  # for headers and the tokenizer
 
 
 def _is_ours(name: str) -> bool:
-    return name in (_UNFINISHED, "config.json", *CHAT_FILES) or bool(re.fullmatch(r"(ends|layer-\d+)\.safetensors", name))
+    return name in (_UNFINISHED, "config.json", *CHAT_FILES) or bool(
+        re.fullmatch(r"(ends|layer-\d+)\.safetensors", name)
+    )
 
 
 def _nearest_existing(path: Path) -> Path:

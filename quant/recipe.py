@@ -8,7 +8,6 @@ from ling_edge.format.schemes import BF16, INT4, INT8, Scheme
 from ling_edge.format.tensors import Kind, Stored, stored_files
 
 
-
 @dataclass(frozen=True)
 class Recipe:
     experts: Scheme = INT4

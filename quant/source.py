@@ -46,7 +46,9 @@ class FolderSource(Source):
     @property
     def revision(self) -> str:
         files = (path for path in sorted(self.folder.resolve().iterdir()) if path.is_file())
-        return repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files if is_needed(path.name)])
+        return repr(
+            [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files if is_needed(path.name)]
+        )
 
     @property
     def converted(self) -> bool:
@@ -77,4 +79,6 @@ def locate(name: str | Path) -> Source:
         from ling_edge.quant.hub import HubSource  # local models start without the hub client
 
         return HubSource(*match.groups())
-    raise LingEdgeError(f"There is no folder {path}. Give a model's folder, or a hub id like inclusionAI/Ling-3.0-tiny.")
+    raise LingEdgeError(
+        f"There is no folder {path}. Give a model's folder, or a hub id like inclusionAI/Ling-3.0-tiny."
+    )

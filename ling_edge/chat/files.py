@@ -27,8 +27,7 @@ class ChatFiles:
             raise LingEdgeError(f"{folder / 'tokenizer.json'} has more tokens than the model. Use the model's own.")
         self.template = Template(_template_source(folder))
         generation = _optional_json(folder / "generation_config.json")
-        defaults = {key: generation[key] for key in ("temperature", "top_p", "top_k") if generation.get(key) is not None}
-        self.sampling = Sampling(**defaults)
+        self.sampling = Sampling().updated(**{key: generation.get(key) for key in ("temperature", "top_p", "top_k")})
         # The releases keep the stop id in config.json alone. Ling also ends on its padding token, <|endoftext|>.
         named = [self.vocabulary.tokenizer.token_to_id(token) for token in (END_OF_TURN, "<|endoftext|>")]
         listed = [settings.get("eos_token_id") for settings in (config, generation)]

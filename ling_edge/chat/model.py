@@ -1,7 +1,6 @@
 """A loaded model as programs see it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import TypedDict, Unpack
 
 import torch
@@ -11,14 +10,12 @@ from ling_edge.chat.files import ChatFiles
 from ling_edge.chat.messages import checked_messages, map_strings
 from ling_edge.chat.reply import Delta, Reply, ReplyReader
 from ling_edge.chat.template import Message, Tool
-from ling_edge.engine.engine import Engine, Usage
+from ling_edge.engine.engine import LOGIT_ROWS, Engine, Usage
 from ling_edge.engine.sampling import Sampler
 from ling_edge.format.folder import ModelFolder
 from ling_edge.kernels.interface import Backend
 from ling_edge.model.ling import Ling
 from ling_edge.progress import Progress, no_progress
-
-MAX_TOKENS = 32768  # Ling can loop without ever ending its turn
 
 
 class Options(TypedDict, total=False):
@@ -49,20 +46,18 @@ class Model:
         self.files = ChatFiles(folder.path, folder.config)
         self.engine = Engine(Ling(folder, backend, progress))
         self.device = backend.device.type
-        self._bias = torch.zeros(folder.architecture.vocabulary, device=backend.device)
-        self._bias[self.files.vocabulary.size :] = -torch.inf  # the head has rows that no token stands for
+        self.token_bias = torch.zeros(folder.architecture.vocabulary, device=backend.device)
+        self.token_bias[self.files.vocabulary.size :] = -torch.inf  # the head has rows that no token stands for
 
     def encode(self, text: str) -> list[int]:
         return self.files.vocabulary.encode(text)
 
     def logits(self, token_ids: Sequence[int]) -> Tensor:
         """float32 [tokens, vocabulary], on the CPU: the scores for whatever follows each token."""
-        out, start = None, 0
-        for rows in self.engine.logits(token_ids):
-            out = torch.empty(len(token_ids), rows.shape[1]) if out is None else out
-            out[start : start + len(rows)] = rows
-            start += len(rows)
-        assert out is not None
+        chunks = self.engine.logits(token_ids)
+        out = torch.empty(len(token_ids), self.folder.architecture.vocabulary)
+        for rows, chunk in zip(out.split(LOGIT_ROWS), chunks, strict=True):
+            rows.copy_(chunk)
         return out
 
     def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Iterator[str]:
@@ -100,8 +95,6 @@ class Model:
         return stream.reply
 
     def _pieces(self, prompt: Sequence[int], usage: Usage, progress: Progress, options: Options) -> Iterator[str]:
-        given: dict = {name: value for name, value in options.items() if value is not None}
-        max_tokens = given.pop("max_tokens", MAX_TOKENS)
-        sampler = Sampler(replace(self.files.sampling, **given), self._bias)
-        tokens = self.engine.generate(prompt, sampler, self.files.stops, max_tokens, usage, progress)
+        sampler = Sampler(self.files.sampling.updated(**options), self.token_bias)
+        tokens = self.engine.generate(prompt, sampler, self.files.stops, usage, progress)
         return self.files.vocabulary.decode(tokens)

@@ -15,7 +15,7 @@ from ling_edge.model.ling import Ling
 from ling_edge.model.state import Snapshot, State
 from ling_edge.progress import Progress, no_progress
 
-LOGIT_ROWS = 128  # at a time: 80 MB at Ling's vocabulary
+LOGIT_ROWS = 128  # at a time: 80 MB at Ling's vocabulary. It divides every prefill chunk.
 
 
 @dataclass
@@ -53,14 +53,11 @@ class Engine:
         prompt: Iterable[int],
         sampler: Sampler,
         stops: Collection[int],
-        max_tokens: int,
         usage: Usage,
         progress: Progress = no_progress,
     ) -> Generator[int, None, None]:
         prompt = self._checked(prompt, room=1)
-        if max_tokens < 1:
-            raise LingEdgeError(f"max_tokens is {max_tokens}, and must be 1 or more.")
-        limit = min(max_tokens, self.model.architecture.context - len(prompt))
+        limit = min(sampler.settings.max_tokens, self.model.architecture.context - len(prompt))
         self._owner, usage.prompt_tokens = usage, len(prompt)
         started = time.perf_counter()
         usage.cached_tokens = self._prefill(prompt[:-1], progress)
@@ -87,8 +84,8 @@ class Engine:
         tokens = self._checked(tokens, room=0)
         state = State(self.model.architecture, self.model.backend)
         state.reserve(len(tokens))
-        for chunk in self._chunks(tokens):
-            yield from map(self.model.logits, self._forward(chunk, state).split(LOGIT_ROWS))
+        streams = (self._forward(chunk, state) for chunk in self._chunks(tokens))
+        return (self.model.logits(rows) for stream in streams for rows in stream.split(LOGIT_ROWS))
 
     def _checked(self, tokens: Iterable[int], room: int) -> list[int]:
         ids, architecture = list(map(operator.index, tokens)), self.model.architecture

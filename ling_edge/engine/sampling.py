@@ -1,5 +1,6 @@
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ class Sampling:
     top_p: float = 0.95
     top_k: int = 20  # 0 keeps every token
     seed: int | None = None
+    max_tokens: int = 32768  # Ling can loop without ever ending its turn
 
     def __post_init__(self) -> None:
         for name, valid, wanted in (
@@ -21,9 +23,14 @@ class Sampling:
             ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("top_k", self.top_k >= 0, "0 (no limit) or more"),
             ("seed", self.seed is None or self.seed >= 0, "0 or more"),
+            ("max_tokens", self.max_tokens >= 1, "1 or more"),
         ):
             if not valid:
                 raise LingEdgeError(f"{name} is {getattr(self, name)}, and must be {wanted}.")
+
+    def updated(self, **options: Any) -> "Sampling":
+        """With the options that are not None."""
+        return replace(self, **{name: value for name, value in options.items() if value is not None})
 
 
 class Sampler:

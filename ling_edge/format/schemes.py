@@ -46,6 +46,7 @@ INT8 = Scheme("int8", bits=8, group=128, scale_dtype=torch.bfloat16, zero=128)
 FP8 = Scheme("fp8", bits=8, group=128, scale_dtype=torch.float32)  # e4m3
 BF16 = Scheme("bf16", bits=16)
 SCHEMES = (INT4, INT8, FP8, BF16)
+BY_CODE = {scheme.code: scheme for scheme in SCHEMES}
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,12 +42,13 @@ class State:
         architecture, backend = self._architecture, self._backend
         capacity = max(FIRST_CAPACITY, 1 << (length - 1).bit_length())
         rotations = rotation_table(capacity, architecture.rope_theta).to(backend.device)
+        caches = {}
         for layer in filter(architecture.is_mla, range(architecture.layers)):
             entries = torch.empty(capacity, CACHE_WIDTH, dtype=backend.cache_dtype, device=backend.device)
             if layer in self.caches:
-                entries[: self.capacity] = self.caches[layer].entries[: self.capacity]
-            self.caches[layer] = LatentCache(entries, rotations, self.position)
-        self.capacity = capacity
+                entries[: self.capacity] = self.caches[layer].entries
+            caches[layer] = LatentCache(entries, rotations, self.position)
+        self.caches, self.capacity = caches, capacity
 
     def reset(self) -> None:
         for tensor in self._overwritten():

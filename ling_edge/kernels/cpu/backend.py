@@ -1,4 +1,3 @@
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -6,7 +5,7 @@ from torch import Tensor
 from ling_edge.format.architecture import HEAD, LATENT, ROPE
 from ling_edge.format.schemes import SCHEMES, TILE, Matrix, Scheme
 from ling_edge.kernels.cpu import attention, matmul, routing
-from ling_edge.kernels.cpu.compilation import Bytes, Floats, Ints
+from ling_edge.kernels.cpu.compilation import THREADS, Bytes, Floats, Ints
 from ling_edge.kernels.cpu.kda import kda
 from ling_edge.kernels.interface import (
     CACHE_WIDTH,
@@ -42,10 +41,6 @@ class CpuBackend:
     cache_dtype = torch.float32
     prefill_chunk = 512
 
-    def __init__(self) -> None:
-        self.threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # torch counts physical cores
-        numba.set_num_threads(self.threads)
-
     def linear(
         self,
         x: Tensor,
@@ -70,7 +65,9 @@ class CpuBackend:
         self._multiply(matrix.tiles.numpy()[None], matrix.scheme, matrix.columns, _NO_CHOICE, operand, logits)
         weights = _empty(len(x), router.experts_per_token)
         experts = np.empty(weights.shape, np.int32)
-        routing.select(logits, router.bias.numpy(), router.groups, router.groups_per_token, router.scale, experts, weights)
+        routing.select(
+            logits, router.bias.numpy(), router.groups, router.groups_per_token, router.scale, experts, weights
+        )
         return Routes(bank, torch.from_numpy(experts), torch.from_numpy(weights))
 
     def feed_forward(self, x: Tensor, norm: Norm, mlp: Mlp, routes: Routes | None) -> Tensor:
@@ -105,16 +102,16 @@ class CpuBackend:
         place = cache.rotations.numpy(), int(cache.position), cache.entries.numpy()
         attention.append(latents, norm.weight.numpy(), norm.epsilon, *place)
         absorbed = self._per_head(weights.key_up, heads, queries.reshape(tokens * heads, -1)[:, :HEAD])
-        splits = self.threads if tokens <= DECODE_TOKENS else 1
+        splits = THREADS if tokens <= DECODE_TOKENS else 1
         head_blocks = -(-heads // attention.HEAD_LANES)
         partials = _empty(tokens, head_blocks, splits, attention.PARTIAL_ROWS, attention.HEAD_LANES)
-        attention.attend(queries, absorbed, *place, partials, self.threads)
+        attention.attend(queries, absorbed, *place, partials, THREADS)
         mixed = _empty(tokens * heads, LATENT)
         attention.merge(partials, latents[:, CACHE_WIDTH:], mixed)
         return torch.from_numpy(self._per_head(weights.value_up, heads, mixed).reshape(tokens, -1))
 
     def _multiply(self, tiles: Bytes, scheme: Scheme, columns: int, choice: Ints, operand: Floats, out: Floats) -> None:
-        matmul.multiply(tiles, _SCHEME_NUMBERS[scheme.code], columns, choice, operand, out, self.threads)
+        matmul.multiply(tiles, _SCHEME_NUMBERS[scheme.code], columns, choice, operand, out, THREADS)
 
     def _swiglu(self, gate_up: Bytes, down: Bytes, scheme: Scheme, limit: float, choice: Ints, x: Floats) -> Floats:
         count, width, hidden = len(choice) or len(x), gate_up.shape[1] * TILE // 2, down.shape[1] * TILE

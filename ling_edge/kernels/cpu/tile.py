@@ -54,7 +54,9 @@ class _Emitter:
         return {cell: cgutils.alloca_once_value(self.builder, _FLOATS(None)) for cell in self.cells}
 
     def add_product(self, accumulator: ir.Value, left: ir.Value, right: ir.Value) -> None:
-        self.builder.store(call_lanewise(self.builder, "fmuladd", left, right, self.builder.load(accumulator)), accumulator)
+        self.builder.store(
+            call_lanewise(self.builder, "fmuladd", left, right, self.builder.load(accumulator)), accumulator
+        )
 
     @contextmanager
     def loop(self, columns: ir.Value, step: int) -> Iterator[ir.Value]:

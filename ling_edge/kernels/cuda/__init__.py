@@ -1,0 +1,1 @@
+"""Triton kernels for sm_80 and newer."""

@@ -1,0 +1,3 @@
+from ling_edge.cli.main import main
+
+main()

@@ -1,0 +1,44 @@
+import time
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+import ling_edge
+from ling_edge.cli.display import Bars, notify, show_table
+from ling_edge.cli.options import Device, DeviceOption, JsonOption, ModelArgument, check_json_target, write_json
+
+
+def bench(
+    model: ModelArgument,
+    prompt_tokens: Annotated[int, typer.Option(min=1)] = 512,
+    new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    json_file: JsonOption = None,
+    device: DeviceOption = Device.auto,
+) -> None:
+    """Measure prefill and decode speed, load time and memory."""
+    check_json_target(json_file)
+    with Bars() as progress:
+        started = time.perf_counter()
+        loaded = ling_edge.load(model, device, notify=notify, progress=progress)
+        load_seconds = time.perf_counter() - started
+        from ling_edge.engine.speed import measure
+
+        speed = measure(loaded.engine, loaded.folder, loaded.token_bias, prompt_tokens, new_tokens, progress)
+    on_gpu = f", {decimal(speed.peak_gpu_bytes)} on the GPU" if speed.peak_gpu_bytes else ""
+    traffic, limit = speed.decode_bytes_per_second, speed.memory_bytes_per_second
+    show_table(
+        [
+            ("Device", speed.device),
+            ("Load", f"{load_seconds:.1f} s"),
+            ("Prefill", f"{speed.prefill_tokens_per_second:,.1f} tokens/s over {speed.prompt_tokens:,} tokens"),
+            ("Decode", f"{speed.decode_tokens_per_second:,.1f} tokens/s over {speed.new_tokens:,} tokens"),
+            (
+                "Weights read",
+                f"{traffic / 1e9:,.1f} GB/s, {traffic / limit:.0%} of the measured {limit / 1e9:,.1f} GB/s",
+            ),
+            ("Peak memory", f"{decimal(speed.peak_ram_bytes)} of RAM{on_gpu}"),
+        ]
+    )
+    write_json(json_file, {"model": loaded.folder.path.resolve().name, "load_seconds": load_seconds} | asdict(speed))

@@ -1,0 +1,104 @@
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import ling_edge
+from ling_edge.cli.display import Bars, notify, show_error
+from ling_edge.cli.options import Device, DeviceOption, ModelArgument
+from ling_edge.cli.replies import show_reply
+from ling_edge.errors import LingEdgeError
+from ling_edge.text import decode_text
+
+if TYPE_CHECKING:
+    from ling_edge.chat.model import Options
+
+Conversation = list[dict[str, Any]]
+_INTERRUPTED = 130
+_CHECKPOINTS = "the checkpoint's"
+
+
+def chat(
+    model: ModelArgument,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Answer once. Without it, so does piped input.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    think: Annotated[bool, typer.Option(help="Let the model reason before it answers.")] = True,
+    max_tokens: Annotated[int | None, typer.Option(help="Per reply, with its reasoning.", show_default="32768")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.", show_default=_CHECKPOINTS)] = None,
+    top_p: Annotated[float | None, typer.Option(show_default=_CHECKPOINTS)] = None,
+    top_k: Annotated[int | None, typer.Option(help="0 keeps every token.", show_default=_CHECKPOINTS)] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes the replies repeatable.")] = None,
+    device: DeviceOption = Device.auto,
+) -> None:
+    """Chat with a model, such as inclusionAI/Ling-3.0-tiny."""
+    from ling_edge.engine.sampling import Sampling
+
+    options: Options = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "seed": seed,
+    }
+    Sampling().updated(**options)  # a slip in these is better found before a download
+    if prompt is None and not sys.stdin.isatty():
+        prompt = decode_text(sys.stdin.buffer.read(), "The piped input").rstrip("\n")
+    if prompt is not None and not prompt.strip():
+        raise LingEdgeError("The prompt is empty. Give --prompt TEXT, pipe text in, or run from a terminal.")
+    with Bars() as progress:
+        loaded = ling_edge.load(model, device, notify=notify, progress=progress)
+
+    def answer(conversation: Conversation, text: str) -> bool:
+        asked = [*conversation, {"role": "user", "content": text}]
+        with Bars() as progress:
+            stream = loaded.stream(asked, think=think, progress=progress, **options)
+            finished = show_reply(stream)
+        if stream.reply.usage.new_tokens or finished:
+            conversation[:] = [*asked, stream.reply.message]
+        return finished
+
+    opening: Conversation = [{"role": "system", "content": system}] if system else []
+    if prompt is None:
+        _converse(opening, answer)
+    elif not answer(opening, prompt):
+        raise typer.Exit(_INTERRUPTED)
+
+
+def _converse(opening: Conversation, answer: Callable[[Conversation, str], bool]) -> None:
+    notify("Alt-Enter adds a line, Ctrl-C stops a reply, /reset forgets the conversation, and Ctrl-D leaves.")
+    conversation = list(opening)
+    for text in _typed_messages():
+        if text.strip() == "/reset":
+            conversation = list(opening)
+            continue
+        try:
+            answer(conversation, text)
+        except LingEdgeError as error:
+            show_error(f"{error} That message was dropped; /reset starts afresh.")
+        except KeyboardInterrupt:
+            notify("[stopped]")
+
+
+def _typed_messages() -> Iterator[str]:
+    """History stays in memory: what people tell a local model is not written to disk."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(always_prefer_tty=True))
+    while True:
+        try:
+            text = session.prompt()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+        if text.strip() in ("/exit", "/quit"):
+            return
+        if text.strip():
+            yield text

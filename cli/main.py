@@ -1,0 +1,40 @@
+"""The `ling-edge` command. Commands import torch inside their bodies, so that `--help` stays instant."""
+
+import sys
+
+import typer
+
+from ling_edge.cli import bench, chat, demo, evaluate, quantize
+from ling_edge.cli.display import show_error
+from ling_edge.errors import LingEdgeError
+
+app = typer.Typer(
+    help="Quantize Ling 3.0 and run it on one GPU or a CPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("chat")(chat.chat)
+app.command("quantize")(quantize.quantize)
+app.command("eval")(evaluate.evaluate)
+app.command("bench")(bench.bench)
+app.command("demo")(demo.demo)
+
+
+def main() -> None:
+    try:
+        app(prog_name="ling-edge")
+    except LingEdgeError as error:
+        show_error(str(error))
+    except OSError as error:
+        place = f": {error.filename}" if error.filename else ""
+        show_error(f"{error.strerror or error}{place}. Check the path, its permissions and the free disk space.")
+    except (MemoryError, RuntimeError) as error:
+        # torch reports a failed allocation or memory map as a plain RuntimeError.
+        if not isinstance(error, MemoryError) and not any(
+            s in str(error) for s in ("out of memory", "allocate memory")
+        ):
+            raise
+        show_error("Out of memory. Close other programs, shorten the prompt, or on a GPU use --device cpu.")
+    sys.exit(1)

@@ -1,0 +1,103 @@
+"""MLA over the latent cache. A row is one head of one token, and all rows share the same keys."""
+
+import triton
+import triton.language as tl
+
+from ling_edge.kernels.cuda.activations import fp16_scale, inverse_rms
+from ling_edge.kernels.cuda.constants import ATTENTION_SCALE, CACHE_WIDTH, HEAD, LATENT, ROPE
+
+
+@triton.jit
+def _rotated(x: tl.tensor, rotations: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    cos, sin = tl.load(rotations + (lane & -2)), tl.load(rotations + (lane | 1))
+    return tl.load(x + lane) * cos + tl.load(x + (lane ^ 1)) * tl.where(lane % 2 == 0, -sin, sin)
+
+
+@triton.jit
+def append(
+    compressed: tl.tensor,
+    stride: int,
+    norm: tl.tensor,
+    epsilon: float,
+    entries: tl.tensor,
+    rotations: tl.tensor,
+    position: tl.tensor,
+) -> None:
+    token, column, lane = tl.program_id(0), tl.arange(0, LATENT), tl.arange(0, ROPE)
+    place, latent = tl.load(position) + token, tl.load(compressed + token * stride + column)
+    entry = entries + place * CACHE_WIDTH
+    tl.store(entry + column, latent * inverse_rms(latent, epsilon, LATENT) * tl.load(norm + column))
+    tl.store(entry + LATENT + lane, _rotated(compressed + token * stride + LATENT, rotations + place * ROPE, lane))
+
+
+@triton.jit(do_not_specialize=["count"])
+def attend(
+    query: tl.tensor,
+    query_stride: int,
+    absorbed: tl.tensor,
+    count: int,
+    entries: tl.tensor,
+    rotations: tl.tensor,
+    position: tl.tensor,
+    partials: tl.tensor,
+    log_weights: tl.tensor,
+    HEADS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """partials [T H, SPLITS, 512] and the logarithm of each one's softmax weight [T H, SPLITS].
+
+    Split s takes every SPLITS-th block of positions, so a token's result depends on nothing but its own position.
+    """
+    first, split = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS, tl.program_id(1)  # the longest rows go first
+    start = tl.load(position)
+    length = start + (tl.minimum(first + ROWS, count * HEADS) - 1) // HEADS + 1
+    if split * BLOCK < length:
+        wanted, column, lane = first + tl.arange(0, ROWS)[:, None], tl.arange(0, LATENT), tl.arange(0, ROPE)
+        row = tl.minimum(wanted, count * HEADS - 1)
+        token, head = row // HEADS, row % HEADS
+        plain = tl.load(absorbed + row * LATENT + column[None, :])
+        source = query + token * query_stride + head * (HEAD + ROPE) + HEAD
+        turned = _rotated(source, rotations + (start + token) * ROPE, lane[None, :])
+        scale = fp16_scale(tl.maximum(tl.max(tl.abs(plain), 1), tl.max(tl.abs(turned), 1)))[:, None]
+        plain, turned = (plain * (1 / scale)).to(tl.float16), (turned * (1 / scale)).to(tl.float16)
+
+        peak, weight = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+        mixed = tl.zeros((ROWS, LATENT), tl.float32)
+        for begin in range(split * BLOCK, length, SPLITS * BLOCK):
+            place = begin + tl.arange(0, BLOCK)
+            entry = entries + tl.minimum(place, length - 1)[:, None] * CACHE_WIDTH
+            latents, keys = tl.load(entry + column[None, :]), tl.load(entry + LATENT + lane[None, :])
+            scores = tl.dot(plain, tl.trans(latents), tl.dot(turned, tl.trans(keys))) * (scale * ATTENTION_SCALE)
+            scores = tl.where(place[None, :] <= start + token, scores, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            keep, shares = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
+            mixed = tl.dot(shares.to(tl.float16), latents, mixed * keep[:, None])
+            peak, weight = new_peak, weight * keep + tl.sum(shares, 1)
+        weight, inside = tl.maximum(weight, 1e-30), wanted < count * HEADS
+        tl.store(partials + (row * SPLITS + split) * LATENT + column[None, :], mixed * (1 / weight)[:, None], inside)
+        tl.store(log_weights + row * SPLITS + split, (peak + tl.log(weight))[:, None], inside)
+
+
+@triton.jit
+def merge(
+    partials: tl.tensor,
+    log_weights: tl.tensor,
+    position: tl.tensor,
+    compressed: tl.tensor,
+    stride: int,
+    mixed: tl.tensor,
+    HEADS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Joins the splits and applies the gates, giving each head's mixture of latents [T H, 512]."""
+    row, column, split = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, SPLITS)
+    used = split * BLOCK <= tl.load(position) + row // HEADS
+    parts = tl.load(partials + (row * SPLITS + split[:, None]) * LATENT + column[None, :], used[:, None], 0)
+    logs = tl.load(log_weights + row * SPLITS + split, used, -float("inf"))
+    gate = tl.sigmoid(tl.load(compressed + row // HEADS * stride + CACHE_WIDTH + row % HEADS))
+    shares = tl.exp(logs - tl.max(logs))
+    tl.store(mixed + row * LATENT + column, tl.sum(parts * shares[:, None], 0) * (gate / tl.sum(shares)))

@@ -1,0 +1,234 @@
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from ling_edge.format.architecture import HEAD, LATENT, ROPE
+from ling_edge.format.schemes import TILE, Matrix
+from ling_edge.kernels.cuda import activations, attention, kda, matmul, matvec, routing
+from ling_edge.kernels.cuda.tuning import Launch, Tuning
+from ling_edge.kernels.interface import (
+    DECODE_TOKENS,
+    ExpertBank,
+    KdaState,
+    KdaWeights,
+    LatentCache,
+    MlaWeights,
+    Mlp,
+    Norm,
+    Router,
+    Routes,
+)
+
+COMPILE_OPTIONS = {"enable_fp_fusion": True}  # Triton 3.10 turns it off by default
+_TALL = 4096  # rows
+_NO_NORM = (None, 0.0)
+
+
+class _Operand(NamedTuple):
+    values: Tensor  # [rows, columns]
+    scales: Tensor  # [rows]
+
+
+def _padded_rows(matrix: Matrix) -> int:
+    return len(matrix.tiles) * TILE
+
+
+class CudaBackend:
+    cache_dtype = torch.float16
+    prefill_chunk = 4096
+
+    def __init__(self, device: torch.device, tuning: Tuning | None = None) -> None:
+        self.device, self.tuning = device, tuning or Tuning()
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
+        kernel[grid](*arguments, **settings, **COMPILE_OPTIONS)
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        extra: Matrix | None = None,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        out = self.empty(len(x), _padded_rows(matrix) + (_padded_rows(extra) if extra else 0))
+        if len(x) <= DECODE_TOKENS:
+            self._matvec(x, matrix, out, extra=extra, norm=norm, residual=residual)
+        else:
+            operand = self._prepare(x, norm=norm)
+            self._matmul(operand, matrix, out, self.tuning.matmul, residual=residual)
+            if extra:
+                self._matmul(operand, extra, out[:, matrix.rows :], self.tuning.matmul)
+        return out[:, : matrix.rows + (extra.rows if extra else 0)]
+
+    def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
+        tokens, count = len(x), router.experts_per_token
+        logits = self.empty(tokens, _padded_rows(router.matrix))
+        if tokens <= DECODE_TOKENS:
+            self._matvec(x, router.matrix, logits, norm=norm)
+        else:
+            operand = self._prepare(x, norm=norm, dtype=torch.float32)
+            self._matmul(operand, router.matrix, logits, self.tuning.router_matmul)
+        routes = Routes(bank, self.empty(tokens, count, dtype=torch.int32), self.empty(tokens, count))
+        arguments = logits, logits.stride(0), router.bias, router.scale, routes.experts, routes.weights
+        shape = router.groups, len(router.bias) // router.groups, router.groups_per_token, count
+        self.launch(routing.select, (tokens,), *arguments, *shape, num_warps=1)
+        return routes
+
+    def feed_forward(self, x: Tensor, norm: Norm, mlp: Mlp, routes: Routes | None) -> Tensor:
+        if len(x) <= DECODE_TOKENS:
+            return self._fused_feed_forward(x, norm, mlp, routes)
+        operand, projected, out = (
+            self._prepare(x, norm=norm),
+            self.empty(len(x), mlp.gate_up.rows),
+            self.empty(*x.shape),
+        )
+        self._matmul(operand, mlp.gate_up, projected, self.tuning.matmul)
+        self._matmul(self._prepare(projected, limit=mlp.limit), mlp.down, out, self.tuning.matmul, residual=x)
+        if routes:
+            self._add_grouped_experts(operand, routes, out)
+        return out
+
+    def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
+        tokens, heads, tuning = len(projected), len(state.memory), self.tuning
+        width, chunks = heads * HEAD, cdiv(tokens, kda.CHUNK.value)
+        source, out = (projected, projected.stride(0), tokens, state.window), self.empty(tokens, width)
+        gates = weights.convolution, weights.decay_rate, weights.decay_bias, weights.decay_floor
+        target = int(advance), out, width
+        if tokens <= DECODE_TOKENS:
+            memories = self.empty(heads, DECODE_TOKENS, kda.STEP_INPUTS.value, HEAD), state.memory
+            self.launch(kda.step, (heads,), *source, *gates, *weights.norm, *memories, *target, **tuning.kda_step)
+            return out
+        size = kda.CHUNK.value
+        factors = [self.empty(heads, chunks, n) for n in (kda.FACTORS.value * size * HEAD, size * size, HEAD)]
+        self.launch(kda.factor_chunks, (chunks, heads), *source, *gates, *factors, width, **tuning.kda_factor)
+        grid = heads, HEAD // tuning.kda_scan["STRIP"]
+        self.launch(kda.scan_chunks, grid, *factors, tokens, state.memory, *target, **tuning.kda_scan)
+        self.launch(kda.finish_chunks, (chunks, heads), *source, *weights.norm, *target)
+        return out
+
+    def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
+        tokens, heads, source = len(query), query.shape[1] // (HEAD + ROPE), (compressed, compressed.stride(0))
+        settings = self.tuning.decode_attention if tokens <= DECODE_TOKENS else self.tuning.prefill_attention
+        rows, splits = tokens * heads, settings["SPLITS"]
+        self.launch(attention.append, (tokens,), *source, *weights.latent_norm, *cache)
+        absorbed = self._per_head(query.unflatten(1, (heads, -1))[..., :HEAD], weights.key_up)
+        partials = self.empty(rows, splits, LATENT), self.empty(rows, splits)
+        grid = cdiv(rows, settings["ROWS"]), splits
+        self.launch(
+            attention.attend, grid, query, query.stride(0), absorbed, tokens, *cache, *partials, heads, **settings
+        )
+        mixed, columns = self.empty(tokens, heads, LATENT), LATENT if splits == 1 else HEAD
+        shape = heads, splits, settings["BLOCK"], columns
+        self.launch(attention.merge, (rows, LATENT // columns), *partials, cache.position, *source, mixed, *shape)
+        return self._per_head(mixed, weights.value_up)
+
+    def _per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Each head of x [T, H, columns] goes through its own block of the matrix's rows."""
+        out = self.empty(len(x), matrix.rows)
+        if len(x) <= DECODE_TOKENS:
+            self._matvec(x, matrix, out)
+        else:
+            self._matmul(self._prepare(x.flatten(0, 1)), matrix, out, self.tuning.matmul)
+        return out
+
+    def _matvec(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        out: Tensor,
+        extra: Matrix | None = None,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> None:
+        rows = out.shape[1]
+        settings = self.tuning.tall_matvec if rows >= _TALL else self.tuning.short_matvec
+        self.launch(
+            matvec.linear,
+            (len(x), rows // settings["ROWS"]),
+            *(x, x.stride(0), *(norm or _NO_NORM), matrix.tiles, extra and extra.tiles, residual, out, rows),
+            CODE=matrix.scheme.code,
+            EXTRA_CODE=extra and extra.scheme.code,
+            MATRIX_ROWS=matrix.rows,
+            COLUMNS=matrix.columns,
+            HEAD_ROWS=rows // x.shape[1] if x.ndim == 3 else rows,
+            HEAD_STRIDE=x.stride(1) if x.ndim == 3 else 0,
+            **settings,
+        )
+
+    def _fused_feed_forward(self, x: Tensor, norm: Norm, mlp: Mlp, routes: Routes | None) -> Tensor:
+        (tokens, hidden), tuning = x.shape, self.tuning
+        shape: dict[str, Any] = {"HIDDEN": hidden, "MLP_CODE": mlp.down.scheme.code, "MLP_WIDTH": mlp.down.columns}
+        if routes:
+            bank, layout, count = routes.bank, routes.bank.layout, routes.experts.shape[1]
+            shape |= {"CODE": layout.scheme.code, "WIDTH": layout.width, "ROUTES": count}
+            shape |= {"pool": bank.pool, "slots": bank.slots, "experts": routes.experts}
+            shape |= {"RECORD_BYTES": layout.record_bytes}
+            first, second = {"weights": routes.weights, "limit": bank.limit}, {"DOWN_OFFSET": layout.down_offset}
+        else:
+            shape |= dict.fromkeys(("pool", "slots", "experts", "CODE", "RECORD_BYTES")) | {"WIDTH": 0, "ROUTES": 0}
+            first, second = {"weights": None, "limit": None}, {"DOWN_OFFSET": 0}
+        width = shape["MLP_WIDTH"] + shape["ROUTES"] * shape["WIDTH"]
+        activated, out = self.empty(tokens, width), self.empty(tokens, hidden)
+        grid = tokens, width // tuning.gate_up["ROWS"]
+        arguments = x, *norm, mlp.gate_up.tiles, mlp.limit, activated
+        self.launch(matvec.gate_up, grid, *arguments, **shape, **first, **tuning.gate_up)
+        grid = tokens, hidden // tuning.down["ROWS"]
+        self.launch(matvec.down, grid, x, activated, mlp.down.tiles, out, **shape, **second, **tuning.down)
+        return out
+
+    def _prepare(
+        self, x: Tensor, norm: Norm | None = None, limit: float | None = None, dtype: torch.dtype = torch.float16
+    ) -> _Operand:
+        count, columns = len(x), x.shape[1] if limit is None else x.shape[1] // 2
+        operand, padded = _Operand(self.empty(count, columns, dtype=dtype), self.empty(count)), next_power_of_2(columns)
+        rows = cdiv(2048, padded)
+        arguments = x, x.stride(0), count, *(norm or _NO_NORM), limit, *operand, columns, rows, padded
+        self.launch(activations.prepare, (cdiv(count, rows),), *arguments, num_warps=8 if padded > 2048 else 4)
+        return operand
+
+    def _matmul(
+        self, operand: _Operand, matrix: Matrix, out: Tensor, settings: Launch, residual: Tensor | None = None
+    ) -> None:
+        tokens, rows = len(out), _padded_rows(matrix)
+        heads = len(operand.values) // tokens
+        settings = settings | {"ROWS": min(settings["ROWS"], rows & -rows)}
+        grid = cdiv(tokens, settings["TOKENS"]), rows // settings["ROWS"]
+        arguments = *operand, tokens, matrix.tiles, residual, out, out.stride(0)
+        self.launch(
+            matmul.linear, grid, *arguments, matrix.scheme.code, matrix.columns, heads, rows // heads, **settings
+        )
+
+    def _add_grouped_experts(self, operand: _Operand, routes: Routes, out: Tensor) -> None:
+        bank, layout, settings = routes.bank, routes.bank.layout, self.tuning.grouped
+        (tokens, count), experts = routes.experts.shape, len(bank.slots)
+        ranked, order = routes.experts.flatten().sort()
+        edges = torch.arange(experts + 1, dtype=torch.int32, device=self.device)
+        starts = torch.searchsorted(ranked, edges, out_int32=True)
+        blocks = len(order) // settings["TOKENS"] + min(experts, len(order))
+
+        def through(operand: _Operand, rows: int, offset: int, share: int) -> Tensor:
+            result = self.empty(len(order), rows)
+            arguments = *operand, order, starts, bank.pool, bank.slots, result, layout.scheme.code
+            shape = operand.values.shape[1], rows, experts, layout.record_bytes, offset, share
+            self.launch(matmul.grouped, (rows // settings["ROWS"], blocks), *arguments, *shape, **settings)
+            return result
+
+        activated = self._prepare(through(operand, 2 * layout.width, 0, count), limit=bank.limit)
+        routed = through(activated, layout.hidden, layout.down_offset, 1)
+        block = layout.hidden & -layout.hidden
+        self.launch(
+            routing.add_routed,
+            (tokens, layout.hidden // block),
+            routed,
+            routes.weights,
+            out,
+            layout.hidden,
+            count,
+            block,
+        )

@@ -1,0 +1,16 @@
+"""The model's fixed sizes, wrapped so that Triton kernels may read them as globals."""
+
+import triton.language as tl
+
+from ling_edge.format import architecture, schemes
+from ling_edge.kernels import interface
+
+TILE = tl.constexpr(schemes.TILE)
+HEAD = tl.constexpr(architecture.HEAD)
+ROPE = tl.constexpr(architecture.ROPE)
+LATENT = tl.constexpr(architecture.LATENT)
+TAPS = tl.constexpr(architecture.TAPS)
+CACHE_WIDTH = tl.constexpr(interface.CACHE_WIDTH)
+ATTENTION_SCALE = tl.constexpr(interface.ATTENTION_SCALE)
+UNIT_EPSILON = tl.constexpr(interface.UNIT_EPSILON)
+DECODE_TOKENS = tl.constexpr(interface.DECODE_TOKENS)

@@ -1,0 +1,96 @@
+"""Products for prefill, on tensor cores. Weights become floats a tile at a time, on the chip."""
+
+import triton
+import triton.language as tl
+
+from ling_edge.kernels.cuda.weights import decode, load_words, per_word
+
+
+@triton.jit
+def _product(
+    operand: tl.tensor,
+    scales: tl.tensor,
+    inputs: tl.tensor,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    CODE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[inputs, rows], in the operand's precision: fp16, or float32 as three tf32 products."""
+    PER_WORD: tl.constexpr = per_word(CODE)
+    sums = tl.zeros((inputs.shape[0], rows.shape[0]), tl.float32)
+    for step in range(COLUMNS // DEPTH):
+        x = tl.load(operand + inputs[:, None] * COLUMNS + (step * DEPTH + tl.arange(0, DEPTH))[None, :])
+        words = step * (DEPTH // PER_WORD) + tl.arange(0, DEPTH // PER_WORD)
+        codes, word_scales = load_words(matrix, rows, words, CODE, COLUMNS)
+        values = decode(codes[:, None, :], tl.arange(0, PER_WORD)[None, :, None], CODE)
+        values *= word_scales[:, None, :].to(tl.float32)
+        sums = tl.dot(x, tl.reshape(values.to(x.dtype), (DEPTH, rows.shape[0])), sums, input_precision="tf32x3")
+    return sums * tl.load(scales + inputs)[:, None]
+
+
+@triton.jit(do_not_specialize=["count"])
+def linear(
+    operand: tl.tensor,
+    scales: tl.tensor,
+    count: int,
+    matrix: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    out_stride: int,
+    CODE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """The operand has HEADS rows for each token, and each head has its own HEAD_ROWS of the matrix."""
+    tokens, first = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1) * ROWS
+    rows, inside = first + tl.arange(0, ROWS), (tokens < count)[:, None]
+    inputs = tl.minimum(tokens, count - 1) * HEADS + first // HEAD_ROWS
+    result = _product(operand, scales, inputs, matrix, rows, CODE, COLUMNS, DEPTH)
+    places = tokens[:, None] * out_stride + rows[None, :]
+    if residual is not None:
+        result += tl.load(residual + places, inside)
+    tl.store(out + places, result, inside)
+
+
+@triton.jit
+def grouped(
+    operand: tl.tensor,
+    scales: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    pool: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    CODE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    MATRIX_ROWS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    RECORD_BYTES: tl.constexpr,
+    OFFSET: tl.constexpr,
+    SHARE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """out[route] = its expert's matrix times operand[route // SHARE].
+
+    `order` lists the routes by expert, and `starts` [E + 1] says where each expert's begin. The grid is sized for
+    the worst case, so the host never reads them.
+    """
+    block, rows, every = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, EXPERTS)
+    blocks = tl.cdiv(tl.load(starts + every + 1) - tl.load(starts + every), TOKENS)
+    earlier = tl.cumsum(blocks, 0) <= block
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert < EXPERTS:
+        first = tl.load(starts + expert) + (block - tl.sum(tl.where(earlier, blocks, 0))) * TOKENS
+        places, end = first + tl.arange(0, TOKENS), tl.load(starts + expert + 1)
+        routes = tl.load(order + tl.minimum(places, end - 1)).to(tl.int32)
+        matrix = pool + tl.load(slots + expert).to(tl.int64) * RECORD_BYTES + OFFSET
+        result = _product(operand, scales, routes // SHARE, matrix, rows, CODE, COLUMNS, DEPTH)
+        tl.store(out + routes[:, None] * MATRIX_ROWS + rows[None, :], result, (places < end)[:, None])

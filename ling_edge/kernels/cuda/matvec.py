@@ -1,0 +1,242 @@
+"""Products for decode, in float32. They are bound by memory, so each token has its own blocks, side by side in the
+grid, where they share the weights through the L2 cache."""
+
+import triton
+import triton.language as tl
+
+from ling_edge.kernels.cuda.activations import swiglu
+from ling_edge.kernels.cuda.weights import decode, integer_field, load_words, per_word, zero_code
+
+
+@triton.constexpr_function
+def _step(words: int, most: int) -> int:
+    """The largest power of two, up to `most`, that divides a row's words."""
+    return min(words & -words, most)
+
+
+@triton.jit
+def _fetch(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    x: tl.tensor,
+    norm: tl.tensor,
+    words: tl.tensor,
+    CODE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tuple:
+    """Starts every load of one step: codes, scales, and a tuple each of inputs and norm weights."""
+    codes, scales = load_words(matrix, rows, words, CODE, COLUMNS)
+    inputs, weights = (), ()
+    for place in tl.static_range(per_word(CODE)):
+        inputs += (tl.load(x + words * per_word(CODE) + place),)
+        if norm is not None:
+            weights += (tl.load(norm + words * per_word(CODE) + place),)
+    return codes, scales, inputs, weights
+
+
+@triton.jit
+def _accumulate(fetched: tl.tuple, one: tl.tensor, sums: tl.tensor, squares: tl.tensor, CODE: tl.constexpr) -> tl.tuple:
+    codes, scales, inputs, weights = fetched
+    products, total = tl.zeros_like(sums), tl.zeros_like(squares)
+    for place in tl.static_range(per_word(CODE)):
+        values = inputs[place] * one
+        if len(weights) > 0:
+            squares += values * values
+            values *= weights[place]
+        if zero_code(CODE):
+            # Read as a float, the bare field is the subnormal code 2^(bit - 149), which GPUs multiply at full speed.
+            field, bit = integer_field(codes, tl.full((), place, tl.int32), CODE)
+            lifted = values * ((127 + 80 - bit) << 23).to(tl.float32, bitcast=True)
+            products = tl.fma(field.to(tl.float32, bitcast=True), lifted[:, None], products)
+            total += values
+        else:
+            products = tl.fma(decode(codes, tl.full((), place, tl.int32), CODE), values[:, None], products)
+    if zero_code(CODE):
+        products = tl.fma(products, 2.0 ** (149 - 80), (total * -zero_code(CODE))[:, None])
+    return tl.fma(products, scales.to(tl.float32), sums), squares
+
+
+@triton.jit
+def _partial_sums(
+    matrices: tl.tuple,
+    rows: tl.tensor,
+    x: tl.tensor,
+    norm: tl.tensor,
+    CODE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WORDS: tl.constexpr,
+    BATCH: tl.constexpr,
+) -> tl.tuple:
+    """Products [step, rows] and squares of x [step], both still to be summed over their first axis.
+
+    The matrices stand side by side, each taking the next COLUMNS of x.
+    """
+    STEP: tl.constexpr = _step(COLUMNS // per_word(CODE), WORDS)
+    STEPS: tl.constexpr = COLUMNS // per_word(CODE) // STEP
+    sums, squares = tl.zeros((STEP, rows.shape[0]), tl.float32), tl.zeros((STEP,), tl.float32)
+    for first in tl.static_range(0, STEPS * len(matrices), BATCH):
+        batch = ()
+        for step in tl.static_range(first, min(first + BATCH, STEPS * len(matrices))):
+            words = step % STEPS * STEP + tl.arange(0, STEP)
+            batch += (_fetch(matrices[step // STEPS], rows, x + step // STEPS * COLUMNS, norm, words, CODE, COLUMNS),)
+        one = 1.0
+        if BATCH > 1:
+            # The assembler would move each load down to its use, where they wait for memory in turn. No load crosses
+            # a barrier, and all the arithmetic depends on one after it, so the whole batch is in flight at once.
+            tl.debug_barrier()
+            one = tl.load(x) * 0 + 1
+        for step in tl.static_range(len(batch)):
+            sums, squares = _accumulate(batch[step], one, sums, squares, CODE)
+    return sums, squares
+
+
+@triton.jit
+def _product(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    x: tl.tensor,
+    norm: tl.tensor,
+    epsilon: tl.tensor,
+    CODE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WORDS: tl.constexpr,
+    BATCH: tl.constexpr,
+) -> tl.tensor:
+    sums, squares = _partial_sums((matrix,), rows, x, norm, CODE, COLUMNS, WORDS, BATCH)
+    out = tl.sum(sums, 0)
+    if norm is not None:
+        out *= tl.rsqrt(tl.sum(squares) / COLUMNS + epsilon)
+    return out
+
+
+@triton.jit
+def linear(
+    x: tl.tensor,
+    x_stride: int,
+    norm: tl.tensor,
+    epsilon: float,
+    matrix: tl.tensor,
+    extra: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    out_stride: int,
+    CODE: tl.constexpr,
+    EXTRA_CODE: tl.constexpr,
+    MATRIX_ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HEAD_ROWS: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    WORDS: tl.constexpr,
+    BATCH: tl.constexpr,
+) -> None:
+    """Every HEAD_ROWS rows, the input moves on by HEAD_STRIDE: that gives each head its own matrix."""
+    token = tl.program_id(0)
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * ROWS  # the extra rows are the slowest, so they start first
+    rows = first + tl.arange(0, ROWS)
+    x += token * x_stride + first // HEAD_ROWS * HEAD_STRIDE
+    if extra is None or first < MATRIX_ROWS:
+        result = _product(matrix, rows, x, norm, epsilon, CODE, COLUMNS, WORDS, BATCH)
+    else:
+        result = _product(extra, rows - MATRIX_ROWS, x, norm, epsilon, EXTRA_CODE, COLUMNS, WORDS, BATCH)
+    if residual is not None:
+        result += tl.load(residual + token * out_stride + rows)
+    tl.store(out + token * out_stride + rows, result)
+
+
+@triton.jit
+def _activated(
+    matrix: tl.tensor,
+    first: tl.tensor,
+    x: tl.tensor,
+    norm: tl.tensor,
+    epsilon: tl.tensor,
+    limit: tl.tensor,
+    CODE: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    WORDS: tl.constexpr,
+    BATCH: tl.constexpr,
+) -> tl.tensor:
+    both = tl.arange(0, 2 * ROWS)
+    rows = first + both % ROWS + both // ROWS * WIDTH
+    projected = _product(matrix, rows, x, norm, epsilon, CODE, HIDDEN, WORDS, BATCH)
+    gate, up = tl.split(tl.trans(tl.reshape(projected, (2, ROWS))))
+    return swiglu(gate, up, limit)
+
+
+@triton.jit
+def _record(pool: tl.tensor, slots: tl.tensor, expert: tl.tensor, RECORD_BYTES: tl.constexpr) -> tl.tensor:
+    return pool + tl.load(slots + tl.load(expert)).to(tl.int64) * RECORD_BYTES
+
+
+@triton.jit
+def gate_up(
+    x: tl.tensor,
+    norm: tl.tensor,
+    epsilon: float,
+    mlp: tl.tensor,
+    mlp_limit: float,
+    activations: tl.tensor,
+    pool: tl.tensor,
+    slots: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    limit: float,
+    HIDDEN: tl.constexpr,
+    MLP_CODE: tl.constexpr,
+    MLP_WIDTH: tl.constexpr,
+    CODE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROUTES: tl.constexpr,
+    RECORD_BYTES: tl.constexpr,
+    ROWS: tl.constexpr,
+    WORDS: tl.constexpr,
+    BATCH: tl.constexpr,
+) -> None:
+    """activations [T, MLP_WIDTH + ROUTES WIDTH]: the MLP's, then each routed expert's times its weight."""
+    token, first = tl.program_id(0), tl.program_id(1) * ROWS
+    x += token * HIDDEN
+    if pool is None or first < MLP_WIDTH:
+        result = _activated(mlp, first, x, norm, epsilon, mlp_limit, MLP_CODE, HIDDEN, MLP_WIDTH, ROWS, WORDS, BATCH)
+    else:
+        route, row = token * ROUTES + (first - MLP_WIDTH) // WIDTH, (first - MLP_WIDTH) // ROWS % (WIDTH // ROWS) * ROWS
+        record = _record(pool, slots, experts + route, RECORD_BYTES)
+        result = _activated(record, row, x, norm, epsilon, limit, CODE, HIDDEN, WIDTH, ROWS, WORDS, BATCH)
+        result *= tl.load(weights + route)
+    tl.store(activations + token * (MLP_WIDTH + ROUTES * WIDTH) + first + tl.arange(0, ROWS), result)
+
+
+@triton.jit
+def down(
+    x: tl.tensor,
+    activations: tl.tensor,
+    mlp: tl.tensor,
+    out: tl.tensor,
+    pool: tl.tensor,
+    slots: tl.tensor,
+    experts: tl.tensor,
+    HIDDEN: tl.constexpr,
+    MLP_CODE: tl.constexpr,
+    MLP_WIDTH: tl.constexpr,
+    CODE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROUTES: tl.constexpr,
+    RECORD_BYTES: tl.constexpr,
+    DOWN_OFFSET: tl.constexpr,
+    ROWS: tl.constexpr,
+    WORDS: tl.constexpr,
+    BATCH: tl.constexpr,
+) -> None:
+    """One block takes its rows of every expert, so they are summed in route order without atomics."""
+    token, rows = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    activations += token * (MLP_WIDTH + ROUTES * WIDTH)
+    result = tl.load(x + token * HIDDEN + rows)
+    records = ()
+    for route in tl.static_range(ROUTES):
+        records += (_record(pool, slots, experts + token * ROUTES + route, RECORD_BYTES) + DOWN_OFFSET,)
+    shared, _ = _partial_sums((mlp,), rows, activations, None, MLP_CODE, MLP_WIDTH, WORDS, BATCH)
+    if pool is not None:
+        result += tl.sum(_partial_sums(records, rows, activations + MLP_WIDTH, None, CODE, WIDTH, WORDS, BATCH)[0], 0)
+    tl.store(out + token * HIDDEN + rows, result + tl.sum(shared, 0))

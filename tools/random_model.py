@@ -1,0 +1,48 @@
+"""A packed model of any size with random codes, made in memory: flash's 255 GB checkpoint fits few disks."""
+
+import torch
+from torch import Tensor
+
+from ling_edge.format.architecture import Architecture
+from ling_edge.format.folder import ModelFolder
+from ling_edge.format.manifest import Manifest
+from ling_edge.format.schemes import Scheme
+from ling_edge.format.tensors import Kind, Stored, stored_files
+from ling_edge.quant.recipe import Recipe
+from ling_edge.quant.rounding import round_matrix
+from tools.configs import Config
+
+_DISTINCT_ROWS = 1024
+
+
+class RandomModel(ModelFolder):
+    """Rows repeat and all experts are alike, so it serves for speed and for shapes. On `meta` it takes no memory."""
+
+    def __init__(self, config: Config, recipe: Recipe, device: str) -> None:
+        self.config = config
+        self.architecture = Architecture.from_config(config | {"num_nextn_predict_layers": 0})
+        self.stored = {stored.name: stored for file in stored_files(self.architecture).values() for stored in file}
+        schemes = {name: scheme for name, stored in self.stored.items() if (scheme := recipe.scheme(stored))}
+        self.manifest = Manifest("random weights", "bf16", 0, schemes)
+        self.tensors = {name: _draw(stored, schemes.get(name), device) for name, stored in self.stored.items()}
+
+
+def _draw(stored: Stored, scheme: Scheme | None, device: str) -> Tensor:
+    dtype, shape = stored.on_disk(scheme)
+    if device == "meta":
+        return torch.empty(shape, dtype=dtype, device=device)
+    if stored.kind is Kind.EMBEDDING:
+        return torch.randn(shape, device=device).to("cpu", dtype)
+    if scheme is None:
+        return 0.02 * torch.randn(shape, device=device) + stored.name.endswith("norm")
+    if stored.kind is not Kind.EXPERTS:
+        return _tiles(scheme, *stored.shape, device)
+    layout, record = stored.record_layout(scheme), torch.zeros(shape[1], dtype=dtype, device=device)
+    for matrix in layout.matrices(record):
+        matrix.tiles.copy_(_tiles(scheme, matrix.rows, matrix.columns, device))
+    return record.repeat(shape[0], 1)
+
+
+def _tiles(scheme: Scheme, rows: int, columns: int, device: str) -> Tensor:
+    tiles = round_matrix(torch.randn(min(rows, _DISTINCT_ROWS), columns) / columns**0.5, scheme).tiles.to(device)
+    return tiles[torch.arange(scheme.packed_shape(rows, columns)[0], device=device) % len(tiles)]

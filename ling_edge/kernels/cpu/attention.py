@@ -95,18 +95,21 @@ def attend(
 @kernel("f4[:, :, :, :, ::1], f4[:, :], f4[:, ::1]")
 def merge(partials: Floats, gates: Floats, mixed: Floats) -> None:
     """Joins the splits and applies the gates [T, H], giving each head's mixture of latents [T H, 512]."""
-    heads, splits = gates.shape[1], partials.shape[2]
-    for row in prange(len(mixed)):
-        token, head = np.int64(row) // heads, np.int64(row) % heads
-        partial, peak, weight = partials[token, head // HEAD_LANES, :, :, head % HEAD_LANES], -np.inf, 0.0
+    heads, (tokens, head_blocks, splits) = gates.shape[1], partials.shape[:3]
+    for task in prange(tokens * head_blocks):
+        token, block = np.int64(task) // head_blocks, np.int64(task) % head_blocks
+        parts, peak, weight = partials[token, block], splat(-1e30, HEAD_LANES), splat(0, HEAD_LANES)
         for split in range(splits):
-            peak = max(peak, partial[split, _PEAK])
-        for split in range(splits):
-            weight += partial[split, _WEIGHT] * np.exp((partial[split, _PEAK] - peak) * ATTENTION_SCALE)
-        weight *= 1 + np.exp(-gates[token, head])
-        for column in range(LATENT):
-            mixed[row, column] = 0
-        for split in range(splits):
-            share = np.float32(np.exp((partial[split, _PEAK] - peak) * ATTENTION_SCALE) / weight)
-            for column in range(LATENT):
-                mixed[row, column] += share * partial[split, column]
+            peak = maximum(load(parts, (split, _PEAK, 0), HEAD_LANES), peak)
+        for split in range(splits):  # sums into the first split
+            share = exp((load(parts, (split, _PEAK, 0), HEAD_LANES) - peak) * ATTENTION_SCALE)
+            weight = fma(load(parts, (split, _WEIGHT, 0), HEAD_LANES), share, weight)
+            for row in range(LATENT):
+                value = load(parts, (split, row, 0), HEAD_LANES) * share
+                store(parts, (0, row, 0), value + load(parts, (0, row, 0), HEAD_LANES) if split else value)
+        store(parts, (0, _WEIGHT, 0), weight)
+        for head in range(block * HEAD_LANES, min(heads, (block + 1) * HEAD_LANES)):
+            lane = head % HEAD_LANES
+            factor = np.float32(1 / (parts[0, _WEIGHT, lane] * (1 + np.exp(-gates[token, head]))))
+            for row in range(LATENT):
+                mixed[token * heads + head, row] = parts[0, row, lane] * factor

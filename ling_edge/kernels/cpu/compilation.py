@@ -1,4 +1,6 @@
-from typing import Any
+import zlib
+from collections.abc import Callable
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -14,10 +16,18 @@ numba.set_num_threads(THREADS)
 torch.set_num_threads(THREADS)  # the two can share one OpenMP pool, which Numba resizes as it starts
 
 
-def kernel(arguments: str, parallel: bool = True) -> Any:
+# Numba's cache watches only a kernel's own file, not the files that it inlines, so their digest goes into its name.
+_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+# Only `prange` loops get threads: Numba would otherwise start them for every small array expression too.
+_ONLY_PRANGE = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil")
+
+
+def kernel(arguments: str, parallel: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Compiles at import for exactly these Numba argument types, so a new shape or stride never compiles again."""
-    # Only `prange` loops get threads: Numba would otherwise start them for every small array expression too.
-    only_prange = dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"), False)
-    return numba.njit(
-        f"void({arguments})", parallel=parallel and only_prange, cache=True, nogil=True, error_model="numpy"
-    )
+
+    def compile_kernel(function: Callable[..., None]) -> Callable[..., None]:
+        function.__qualname__ += f"_{_DIGEST:x}"
+        threads = parallel and dict.fromkeys(_ONLY_PRANGE, False)
+        return numba.njit(f"void({arguments})", parallel=threads, cache=True, nogil=True, error_model="numpy")(function)
+
+    return compile_kernel

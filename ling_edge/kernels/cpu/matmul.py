@@ -85,16 +85,22 @@ def activate(gate_up: Floats, limit: float, integer: bool, operand: Floats) -> N
 
 
 @inline
+def _tiles(matrices: Bytes, jobs: Ints, task: int, blocks: int) -> int:
+    return address(matrices, (jobs[task // blocks, 0], task % blocks * TILE_ROWS // TILE, 0))
+
+
+@inline
 def _work(matrices: Bytes, scheme: int, columns: int, jobs: Ints, addresses: Ints, counter: Ints) -> None:
     blocks = matrices.shape[1] * TILE // TILE_ROWS
-    task = take_ticket(counter)
-    while task < len(jobs) * blocks:
-        job, row = task // blocks, task % blocks * TILE_ROWS
-        tiles, first, end = address(matrices, (jobs[job, 0], row // TILE, 0)), jobs[job, 1], jobs[job, 2]
+    task, tasks = take_ticket(counter), len(jobs) * blocks
+    while task < tasks:
+        following = take_ticket(counter)  # known early, so that its weights can be fetched during this one
+        tiles, ahead = _tiles(matrices, jobs, task, blocks), _tiles(matrices, jobs, min(following, tasks - 1), blocks)
+        first, end, row = jobs[task // blocks, 1], jobs[task // blocks, 2], task % blocks * TILE_ROWS
         while first < end:
             inputs, outputs = address(addresses, (0, first)), address(addresses, (1, first))
-            first += multiply_tile(scheme, tiles, columns, inputs, outputs, end - first, row)
-        task = take_ticket(counter)
+            first += multiply_tile(scheme, tiles, ahead - tiles, columns, inputs, outputs, end - first, row)
+        task = following
 
 
 @kernel("u1[:, :, :], i8, i8, i4[::1], f4[:, :], f4[:, :], i8")

@@ -25,19 +25,26 @@ SCALE_WORD, INT4_START_WORD, INT8_START_WORD = 8, 9, 10
 
 _INT64 = ir.IntType(64)
 _LINE = 4 * TILE  # bytes: one word of each row of a tile
-_PREFETCH_BYTES = 1024
+_PREFETCH_BYTES = 2048
 _WORDS, _FLOATS = ir.VectorType(INT32, ISA.lanes), ir.VectorType(FLOAT, ISA.lanes)
 
 
 class _Emitter:
     def __init__(
-        self, builder: ir.IRBuilder, scheme: Scheme, tiles: ir.Value, columns: ir.Value, inputs: list[ir.Value]
+        self,
+        builder: ir.IRBuilder,
+        scheme: Scheme,
+        tiles: ir.Value,
+        ahead: ir.Value,
+        columns: ir.Value,
+        inputs: list[ir.Value],
     ) -> None:
         self.builder, self.scheme, self.columns, self.inputs = builder, scheme, columns, inputs
         self.code_bytes = builder.mul(columns, _INT64(scheme.code_bytes(1)))
         step = scheme.group or RUN
         tile_bytes = builder.mul(builder.udiv(columns, _INT64(step)), _INT64(scheme.tile_bytes(step)))
         self.tiles = [self.at(tiles, tile_bytes, row // TILE) for row in range(0, TILE_ROWS, ISA.lanes)]
+        self.ahead = ahead
         self.cells = list(product(range(len(inputs)), range(ISA.vectors)))  # (token, vector of rows)
 
     def at(self, pointer: ir.Value, index: ir.Value, stride: int) -> ir.Value:
@@ -46,6 +53,9 @@ class _Emitter:
     def read(self, pointer: ir.Value, offset: int, kind: ir.Type) -> ir.Value:
         address = self.builder.bitcast(self.builder.gep(pointer, [_INT64(offset)]), kind.as_pointer())
         return self.builder.load(address, align=2)
+
+    def prefetch(self, pointer: ir.Value) -> None:
+        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))
 
     def spread(self, pointer: ir.Value, word: int, kind: ir.Type) -> ir.Value:
         return broadcast(self.builder, self.read(pointer, 4 * word, kind), ISA.lanes)
@@ -65,12 +75,15 @@ class _Emitter:
 
     def words(self, line: ir.Value) -> list[ir.Value]:
         """One word of each row, per vector of rows."""
-        vectors = []
+        builder, vectors = self.builder, []
+        # Near the end of its codes, a tile prefetches the start of its successor's.
+        coming = builder.add(builder.mul(line, _INT64(_LINE)), _INT64(_PREFETCH_BYTES))
+        wrapped = builder.add(builder.sub(coming, self.code_bytes), self.ahead)
+        coming = builder.select(builder.icmp_signed("<", coming, self.code_bytes), coming, wrapped)
         for vector, tile in enumerate(self.tiles):
             start, lane = self.at(tile, line, _LINE), vector * ISA.lanes % TILE
             if lane == 0:
-                ahead = self.builder.gep(start, [_INT64(_PREFETCH_BYTES)])
-                call(self.builder, "llvm.prefetch.p0", ir.VoidType(), ahead, INT32(0), INT32(3), INT32(1))
+                self.prefetch(builder.gep(tile, [coming]))
             vectors.append(self.read(start, 4 * lane, _WORDS))
         return vectors
 
@@ -80,6 +93,7 @@ class _Emitter:
         for vector, tile in enumerate(self.tiles):
             start = self.at(builder.gep(tile, [self.code_bytes]), group, TILE * size)
             offset = size * (vector * ISA.lanes % TILE)
+            self.prefetch(builder.gep(start, [self.ahead]))
             if size == 4:
                 vectors.append(self.read(start, offset, _FLOATS))
             else:
@@ -146,16 +160,17 @@ def _word(value: int) -> ir.Constant:
 
 @intrinsic
 def multiply_tile(
-    typing: Any, scheme: Any, tiles: Any, columns: Any, inputs: Any, outputs: Any, waiting: Any, row: Any
+    typing: Any, scheme: Any, tiles: Any, ahead: Any, columns: Any, inputs: Any, outputs: Any, waiting: Any, row: Any
 ) -> Any:
     """Multiplies TILE_ROWS rows by as many of the `waiting` tokens as fit the registers, and returns how many.
 
-    `scheme` indexes SCHEMES. `tiles` is the address of the rows, and `row` the first one's number. `inputs` and
-    `outputs` are the addresses of two lists that hold each token's addresses.
+    `scheme` indexes SCHEMES. `tiles` is the address of the rows, and `row` the first one's number. The rows
+    to come next lie `ahead` bytes further on. `inputs` and `outputs` are the addresses of two lists
+    that hold each token's addresses.
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        chosen, tiles, columns, inputs, outputs, waiting, row = arguments
+        chosen, tiles, ahead, columns, inputs, outputs, waiting, row = arguments
         octets = INT8.as_pointer()
 
         def address(addresses: ir.Value, token: int) -> ir.Value:
@@ -167,7 +182,7 @@ def multiply_tile(
             fits = builder.icmp_signed(">=", waiting, _INT64(count))
             with builder.if_then(builder.and_(fits, builder.icmp_signed("==", chosen, _INT64(number)))):
                 rows = [address(inputs, token) for token in range(count)]
-                emitter = _Emitter(builder, scheme, builder.inttoptr(tiles, octets), columns, rows)
+                emitter = _Emitter(builder, scheme, builder.inttoptr(tiles, octets), ahead, columns, rows)
                 totals = emitter.integer_product() if scheme.zero else emitter.float_product()
                 for (token, vector), total in totals.items():
                     target = emitter.at(address(outputs, token), builder.add(row, _INT64(vector * ISA.lanes)), 4)
@@ -178,4 +193,4 @@ def multiply_tile(
         builder.position_at_end(end)
         return builder.load(done)
 
-    return types.int64(*[types.int64] * 7), emit
+    return types.int64(*[types.int64] * 8), emit

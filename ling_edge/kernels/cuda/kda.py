@@ -177,7 +177,9 @@ def factor_chunks(
     tl.store(factors + CHUNK * HEAD, _tf32(query * tl.exp(so_far)))
     tl.store(factors + 2 * CHUNK * HEAD, _tf32(key * tl.exp(whole - so_far)))
     tl.store(factors + 3 * CHUNK * HEAD, tl.dot(solve, _tf32(beta * value)))
-    within = tl.where(row >= other, tl.dot(_tf32(query * falling), rising), 0)
+    within = tl.where(row > other, tl.dot(_tf32(query * falling), rising), 0)
+    # Under fast decay a read is little but this term, and the norm that follows would magnify tf32's error in it.
+    within = tl.where(row == other, tl.sum(query * key, 1, keep_dims=True), within)
     tl.store(mixing + (place * CHUNK + row) * CHUNK + other, _tf32(within))
     tl.store(decays + place * HEAD + lane, tl.exp(whole))
 

@@ -1,0 +1,65 @@
+import os
+
+# One thread a worker: OpenMP threads that outnumber the cores spin against each other. Set before torch loads.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import functools
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+import ling_edge
+from ling_edge.format.schemes import BY_CODE
+from ling_edge.quant.convert import quantize
+from ling_edge.quant.recipe import Recipe
+from ling_edge.quant.source import locate
+from tests.backends import make_backend
+from tools.make_checkpoint import make_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_sandboxed(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setenv("LING_EDGE_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Shrunk random checkpoints in the publisher's layout. They are shared, so copy one before changing it."""
+
+    @functools.cache
+    def make(model="tiny", release="bf16"):
+        return make_checkpoint(tmp_path_factory.mktemp(f"{model}-{release}"), model, shrink=True, release=release)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def quantized(checkpoint, tmp_path_factory):
+    @functools.cache
+    def make(model="tiny", release="bf16", experts="int4", dense="int8"):
+        source = ling_edge.MINIATURE if model == "miniature" else checkpoint(model, release)
+        out = tmp_path_factory.mktemp(f"{model}-{experts}-{dense}")
+        quantize(locate(source), out, Recipe(BY_CODE[experts], BY_CODE[dense]))
+        return out
+
+    return make
+
+
+@pytest.fixture
+def miniature(quantized):
+    return ling_edge.load(quantized("miniature"))
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def fast(request):
+    return make_backend(request.param)

@@ -1,0 +1,50 @@
+"""transformers' own model, loaded by its own loader from a model folder's dequantized weights."""
+
+import functools
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import BailingHybridForCausalLM
+
+from ling_edge.format.folder import ModelFolder
+from ling_edge.format.tensors import Kind
+
+
+def dequantized(folder):
+    """The quantized matrices, by the publisher's names."""
+    for name, stored in folder.stored.items():
+        if stored.kind is Kind.EXPERTS:
+            layout = folder.record_layout(name)
+            matrices = [matrix for record in folder.tensors[name] for matrix in layout.matrices(record)]
+        elif stored.kind is Kind.DENSE:
+            matrices = [folder.matrix(name)]
+        else:
+            continue
+        flat = torch.cat([matrix.dequantize().flatten() for matrix in matrices])
+        pieces = flat.split([rows * columns for rows, columns in stored.parts.values()])
+        yield from (
+            (part, piece.view(stored.parts[part]).clone()) for part, piece in zip(stored.parts, pieces, strict=True)
+        )
+
+
+def published(source):
+    return {name: tensor for shard in source.glob("*.safetensors") for name, tensor in load_file(shard).items()}
+
+
+@functools.cache
+def transformers_model(source, quantized=None):
+    weights = published(source) | dict(dequantized(ModelFolder(quantized)) if quantized else {})
+    config = json.loads((source / "config.json").read_text())
+    config["kda_lower_bound"] = float(config["kda_lower_bound"])
+    del config["auto_map"]
+    with tempfile.TemporaryDirectory() as scratch:
+        (Path(scratch) / "config.json").write_text(json.dumps(config))
+        save_file(
+            {name: tensor.float().clone() for name, tensor in weights.items()}, Path(scratch) / "model.safetensors"
+        )
+        model, report = BailingHybridForCausalLM.from_pretrained(scratch, dtype=torch.float32, output_loading_info=True)
+    assert not report["missing_keys"]
+    return model.eval().requires_grad_(False)

@@ -49,6 +49,9 @@ class Checkpoint:
         self._shards = Shards(folder)
         if not any(name.startswith(f"model.layers.{self.architecture.layers}.") for name in self._shards.entries):
             self.architecture = replace(self.architecture, mtp_layers=0)  # transformers drops them when it saves
+        beyond = f"model.layers.{self.architecture.layers + self.architecture.mtp_layers}.input_layernorm.weight"
+        if beyond in self._shards.entries and beyond.replace("input_layernorm", "enorm") not in self._shards.entries:
+            raise LingEdgeError(f"{folder} holds more layers than its config.json names. Use the release's own config.")
         self.shapes = published_shapes(self.architecture)
         self._schemes = {name: self._check(self._spelling(name), shape) for name, shape in self.shapes.items()}
         self.release = next((scheme.code for scheme in (INT4, FP8) if scheme in self._schemes.values()), "bf16")

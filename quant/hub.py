@@ -8,10 +8,10 @@ from pathlib import Path
 from httpx2 import HTTPError
 from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
-    EntryNotFoundError,
     GatedRepoError,
     HFValidationError,
     LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
@@ -75,11 +75,11 @@ class HubSource(Source):
             ) from None
         except RevisionNotFoundError:
             raise LingEdgeError(f"{name} has no such revision. Check what follows the @.") from None
+        except RemoteEntryNotFoundError:
+            raise LingEdgeError(f"{name} has no config.json. Use a safetensors release, not a GGUF one.") from None
         except (HTTPError, LocalEntryNotFoundError, ConnectionError) as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise LingEdgeError(
                 f"{name} is not a folder, and downloading it failed ({cause}). Check the name and your connection, "
                 "then try again: finished files are kept."
             ) from None
-        except EntryNotFoundError:
-            raise LingEdgeError(f"{name} has no config.json. Use a safetensors release, not a GGUF one.") from None

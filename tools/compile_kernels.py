@@ -43,6 +43,8 @@ class CompilingBackend(CudaBackend):
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
         assert max(grid[1:], default=0) < 2**16, "CUDA limits all but a grid's first axis"
         compiled = kernel.warmup(*arguments, grid=grid, **settings, **COMPILE_OPTIONS)
+        for name, value in (dict(zip(kernel.arg_names, arguments, strict=False)) | settings).items():
+            assert value is not None or compiled.src.signature[name] == "constexpr", f"a launch cannot pass {name}=None"
         self.compiled[compiled.hash] = compiled
 
 

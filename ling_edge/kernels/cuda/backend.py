@@ -172,7 +172,7 @@ class CudaBackend:
             first, second = {"weights": routes.weights, "limit": bank.limit}, {"DOWN_OFFSET": layout.down_offset}
         else:
             shape |= dict.fromkeys(("pool", "slots", "experts", "CODE", "RECORD_BYTES")) | {"WIDTH": 0, "ROUTES": 0}
-            first, second = {"weights": None, "limit": None}, {"DOWN_OFFSET": 0}
+            first, second = {"weights": None, "limit": 0.0}, {"DOWN_OFFSET": 0}
         width = shape["MLP_WIDTH"] + shape["ROUTES"] * shape["WIDTH"]
         activated, out = self.empty(tokens, width), self.empty(tokens, hidden)
         grid = tokens, width // tuning.gate_up["ROWS"]

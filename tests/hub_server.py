@@ -1,0 +1,58 @@
+"""A stand-in for the Hugging Face hub, on loopback: just the routes that a download uses."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlparse
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories, self.downloaded = {}, []
+
+    def publish(self, name, folder, **extra):
+        files = {path.name: path.read_bytes() for path in folder.iterdir()} | extra
+        self.repositories[name] = hashlib.sha1(b"".join(files.values())).hexdigest(), files
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        route = r"(/api/models)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?"
+        api, name, verb, file = re.fullmatch(route, urlparse(self.path).path).groups()
+        if name not in self.server.repositories:
+            return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        commit, files = self.server.repositories[name]
+        if api:
+            listing = [
+                {
+                    "type": "file",
+                    "path": path,
+                    "rfilename": path,
+                    "size": len(data),
+                    "oid": hashlib.sha1(data).hexdigest(),
+                }
+                for path, data in files.items()
+            ]
+            body = listing if verb == "tree" else {"id": name, "sha": commit, "siblings": listing}
+            return self.answer(200, json.dumps(body).encode(), {})
+        if file not in files:
+            return self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if self.command == "GET":
+            self.server.downloaded.append(file)
+        return self.answer(200, files[file], {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[file]).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass

@@ -1,0 +1,41 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ling_edge.chat.reply import Reply, ReplyReader
+
+PARAMETERS = {"properties": {"code": {"type": "string"}, "count": {"type": "integer"}}}
+TOOLS = [{"type": "function", "function": {"name": "run", "parameters": PARAMETERS}}]
+CALL = "<tool_call>run\n<arg_key>code</arg_key>\n<arg_value>123</arg_value><arg_key>count</arg_key> <arg_value>123</arg_value>\n</tool_call>"  # noqa: E501
+ARGUMENTS = {"code": "123", "count": 123}
+CASES = [
+    ("Hm.</think>\n\nYes: 1 < 2, and <b> is </think>", "Hm.", "Yes: 1 < 2, and <b> is </think>", []),
+    ("never closed <", "never closed <", "", []),
+    ("a</think>b<|role_end|>ignored", "a", "b", []),
+    (f"I will call.{CALL}", "I will call.", "", [ARGUMENTS]),
+    (f"Early.{CALL}</think>Done.", "Early.", "Done.", [ARGUMENTS]),
+    (f"</think>{CALL}\n<tool_call>run\\n</tool_call>After.", "", "After.", [ARGUMENTS, {}]),
+    (f"</think>Cut.{CALL[:-3]}", "", "Cut.", []),
+    (
+        "</think><tool_call>run<arg_key>code</arg_key><arg_value>a\n</think></arg_value>b</arg_value></tool_call>",
+        *("", "", [{"code": "a\n</think></arg_value>b"}]),
+    ),
+]
+
+
+@pytest.mark.parametrize(("text", "reasoning", "content", "calls"), CASES)
+@given(cuts=st.sets(st.integers(0, 200), max_size=60))
+def test_any_split_of_a_reply_reads_the_same(text, reasoning, content, calls, cuts):
+    edges, reply = [0, *sorted(cuts), None], Reply()
+    deltas = list(ReplyReader(reply, True, TOOLS).read(text[a:b] for a, b in pairwise(edges)))
+    assert (reply.reasoning, reply.content) == (reasoning, content)
+    assert [call["function"] for call in reply.tool_calls] == [{"name": "run", "arguments": call} for call in calls]
+    assert "".join(delta.text for delta in deltas if delta.kind == "content") == content
+
+
+def test_without_tools_a_call_is_plain_text():
+    reply = Reply()
+    list(ReplyReader(reply, False, ()).read([CALL]))
+    assert (reply.content, reply.tool_calls) == (CALL, [])

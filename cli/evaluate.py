@@ -29,16 +29,14 @@ def evaluate(
     if release != "bf16":
         release = f"the {release} release, itself quantized: its own loss against bf16 is not counted"
     change = report.perplexity / report.reference_perplexity - 1
+    spread = f"median {report.kl_median:.3g}, 90% {report.kl_p90:.3g}, 99% {report.kl_p99:.3g}"
     show_table(
         [
             ("Model", f"{report.model} on {report.device}"),
             ("Reference", f"{report.reference} ({release})"),
             ("Text", f"{report.text}, {report.tokens:,} tokens"),
             ("KL divergence", f"mean {report.kl_mean:.3g}"),
-            (
-                "",
-                f"median {report.kl_median:.3g}, 90% {report.kl_p90:.3g}, 99% {report.kl_p99:.3g}, max {report.kl_max:.3g}",
-            ),
+            ("", f"{spread}, max {report.kl_max:.3g}"),
             ("Top-1 agreement", f"{report.top1_agreement:.2%}"),
             ("Perplexity", f"{report.perplexity:,.3f}, against {report.reference_perplexity:,.3f} ({change:+.2%})"),
         ]

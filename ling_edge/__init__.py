@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 __all__ = ["MINIATURE", "LingEdgeError", "load"]
 
+_log = logging.getLogger(__name__)
+
 MINIATURE = Path(__file__).parent / "miniature"
 """A checkpoint in Ling 3.0's architecture and layout, trained on a toy dialogue. It is not Ling."""
 
@@ -21,7 +23,7 @@ def load(
     path: str | Path,
     device: str = "auto",
     *,
-    notify: Callable[[str], None] = logging.getLogger(__name__).warning,
+    notify: Callable[[str], None] = _log.warning,
     progress: Progress = no_progress,
 ) -> "Model":
     """Opens a model folder or hub id. A checkpoint that is not quantized yet goes through the cache folder first.

@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ling_edge.format.schemes import BF16, FP8, INT4
-from ling_edge.kernels.cuda.backend import COMPILE_OPTIONS, CudaBackend
+from ling_edge.kernels.cuda.backend import CudaBackend
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 from ling_edge.quant.recipe import Recipe
@@ -32,6 +32,7 @@ class CompilingBackend(CudaBackend):
 
     def __init__(self, capability: int) -> None:
         super().__init__(torch.device("meta"))
+        self.overlap = capability >= 90
         self.compiled: dict[str, Any] = {}
         driver = SimpleNamespace(
             get_current_device=lambda: capability,  # Triton caches by device
@@ -42,7 +43,7 @@ class CompilingBackend(CudaBackend):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
         assert max(grid[1:], default=0) < 2**16, "CUDA limits all but a grid's first axis"
-        compiled = kernel.warmup(*arguments, grid=grid, **settings, **COMPILE_OPTIONS)
+        compiled = kernel.warmup(*arguments, grid=grid, **settings, **self.options(kernel))
         for name, value in (dict(zip(kernel.arg_names, arguments, strict=False)) | settings).items():
             assert value is not None or compiled.src.signature[name] == "constexpr", f"a launch cannot pass {name}=None"
         self.compiled[compiled.hash] = compiled

@@ -14,7 +14,7 @@ from ling_edge.kernels.interface import Backend
 from ling_edge.kernels.reference import ReferenceBackend
 
 DEVICES = ("auto", "cpu", "cuda", "reference")
-_WORKING_BYTES = 1_500_000_000  # a prefill chunk's activations, the first latent caches and the CUDA graph
+_WORKING_BYTES = 2_000_000_000  # a prefill chunk's activations, the first latent caches and the CUDA graph
 
 
 def choose_backend(device: str, folder: ModelFolder, notify: Callable[[str], None]) -> Backend:

@@ -13,8 +13,14 @@ class DecodeGraph:
         self._input = torch.zeros(1, model.architecture.hidden, device=model.backend.device)
         model.logits(model.forward(self._input, state, advance=False))  # compiles, which a capture cannot
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
-            self._logits = model.logits(model.forward(self._input, state))
+        # Not torch.cuda.graph: it collects garbage and empties the allocator's cache, which takes longer than this.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            self._graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self._logits = model.logits(model.forward(self._input, state))
+            finally:
+                self._graph.capture_end()
 
     def __call__(self, embedding: Tensor) -> Tensor:
         """The logits [1, vocabulary], overwritten by the next call."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from ling_edge.format.architecture import HEAD, ROPE, TAPS, Architecture
 from ling_edge.kernels.interface import CACHE_WIDTH, Backend, KdaState, LatentCache
 
-FIRST_CAPACITY = 4096
+FIRST_CAPACITY = 16384
 
 Snapshot = list[Tensor]
 

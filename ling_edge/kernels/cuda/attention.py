@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ling_edge.kernels.cuda.activations import fp16_scale, inverse_rms
 from ling_edge.kernels.cuda.constants import ATTENTION_SCALE, CACHE_WIDTH, HEAD, LATENT, ROPE
+from ling_edge.kernels.cuda.overlap import await_inputs
 
 
 @triton.jit
@@ -22,8 +23,10 @@ def append(
     entries: tl.tensor,
     rotations: tl.tensor,
     position: tl.tensor,
+    OVERLAP: tl.constexpr,
 ) -> None:
     token, column, lane = tl.program_id(0), tl.arange(0, LATENT), tl.arange(0, ROPE)
+    await_inputs(OVERLAP)
     place, latent = tl.load(position) + token, tl.load(compressed + token * stride + column)
     entry = entries + place * CACHE_WIDTH
     tl.store(entry + column, latent * inverse_rms(latent, epsilon, LATENT) * tl.load(norm + column))
@@ -45,12 +48,14 @@ def attend(
     SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """partials [T H, SPLITS, 512] and the logarithm of each one's softmax weight [T H, SPLITS].
 
     Split s takes every SPLITS-th block of positions, so a token's result depends on nothing but its own position.
     """
     first, split = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS, tl.program_id(1)  # the longest rows go first
+    await_inputs(OVERLAP)
     start = tl.load(position)
     length = start + (tl.minimum(first + ROWS, count * HEADS) - 1) // HEADS + 1
     if split * BLOCK < length:
@@ -92,9 +97,11 @@ def merge(
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Joins the splits and applies the gates, giving each head's mixture of latents [T H, 512]."""
     row, column, split = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, SPLITS)
+    await_inputs(OVERLAP)
     used = split * BLOCK <= tl.load(position) + row // HEADS
     parts = tl.load(partials + (row * SPLITS + split[:, None]) * LATENT + column[None, :], used[:, None], 0)
     logs = tl.load(log_weights + row * SPLITS + split, used, -float("inf"))

@@ -21,7 +21,6 @@ from ling_edge.kernels.interface import (
     Routes,
 )
 
-COMPILE_OPTIONS = {"enable_fp_fusion": True}  # Triton 3.10 turns it off by default
 _TALL = 4096  # rows
 _NO_NORM = (None, 0.0)
 
@@ -41,12 +40,17 @@ class CudaBackend:
 
     def __init__(self, device: torch.device, tuning: Tuning | None = None) -> None:
         self.device, self.tuning = device, tuning or Tuning()
+        self.overlap = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
-        kernel[grid](*arguments, **settings, **COMPILE_OPTIONS)
+        kernel[grid](*arguments, **settings, **self.options(kernel))
+
+    def options(self, kernel: Any) -> dict[str, bool]:
+        overlap = {"OVERLAP": self.overlap, "launch_pdl": self.overlap} if "OVERLAP" in kernel.arg_names else {}
+        return {"enable_fp_fusion": True, **overlap}  # Triton 3.10 turns fusion off by default
 
     def linear(
         self,

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ling_edge.kernels.cuda.activations import inverse_rms
 from ling_edge.kernels.cuda.constants import DECODE_TOKENS, HEAD, TAPS, UNIT_EPSILON
+from ling_edge.kernels.cuda.overlap import await_inputs, prefetch
 
 CHUNK = tl.constexpr(16)  # its decay reaches e^-80, and a longer one's would leave float32
 STEP_INPUTS = tl.constexpr(5)  # vectors of HEAD that `step` keeps for each token
@@ -59,7 +60,7 @@ def _inputs(
     key = _convolved(projected, stride, window, taps, token, WIDTH + column, WIDTH)
     value = _convolved(projected, stride, window, taps, token, 2 * WIDTH + column, WIDTH)
     forget = tl.load(projected + token * stride + 3 * WIDTH + column) + tl.load(decay_bias + column)
-    log_decay = decay_floor * tl.sigmoid(tl.load(decay_rate + head) * forget)
+    log_decay = decay_floor * tl.sigmoid(decay_rate * forget)
     beta = tl.sigmoid(tl.load(projected + token * stride + 5 * WIDTH + head))
     query *= tl.rsqrt((tl.sum(query * query, -1, keep_dims=True) + UNIT_EPSILON) * HEAD)
     key *= tl.rsqrt(tl.sum(key * key, -1, keep_dims=True) + UNIT_EPSILON)
@@ -99,12 +100,19 @@ def step(
     advance: int,
     out: tl.tensor,
     WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     head, lane, row = tl.program_id(0), tl.arange(0, HEAD), tl.arange(0, DECODE_TOKENS)[:, None]
     column, cells = head * HEAD + lane, memory + (head * HEAD + lane[:, None]) * HEAD + lane[None, :]
-    state, norm_weight, tokens = tl.load(cells), tl.load(norm + lane), tl.minimum(row, count - 1)
+    prefetch(memory + head * HEAD * HEAD, 4 * HEAD * HEAD, OVERLAP)
+    prefetch(taps + head * (TAPS * 3 * HEAD), 4 * TAPS * 3 * HEAD, OVERLAP)  # each head fetches a share for all
+    prefetch(window + head * ((TAPS - 1) * 3 * HEAD), 4 * (TAPS - 1) * 3 * HEAD, OVERLAP)
+    prefetch(decay_bias + head * HEAD, 4 * HEAD, OVERLAP)
+    norm_weight, rate, tokens = tl.load(norm + lane), tl.load(decay_rate + head), tl.minimum(row, count - 1)
+    await_inputs(OVERLAP)
+    state = tl.load(cells)
     queries, keys, values, log_decays, betas = _inputs(
-        projected, stride, window, taps, decay_rate, decay_bias, decay_floor, tokens, head, column[None, :], WIDTH
+        projected, stride, window, taps, rate, decay_bias, decay_floor, tokens, head, column[None, :], WIDTH
     )
     # Through this block's own scratch: left in registers, they would be recomputed by every thread that needs them.
     scratch += head * (DECODE_TOKENS * STEP_INPUTS * HEAD) + lane
@@ -163,8 +171,9 @@ def factor_chunks(
     chunk, head = tl.program_id(0), tl.program_id(1)
     row, lane, other = tl.arange(0, CHUNK)[:, None], tl.arange(0, HEAD)[None, :], tl.arange(0, CHUNK)[None, :]
     token, real = tl.minimum(chunk * CHUNK + row, count - 1), chunk * CHUNK + row < count
+    rate = tl.load(decay_rate + head)
     query, key, value, log_decay, beta = _inputs(
-        projected, stride, window, taps, decay_rate, decay_bias, decay_floor, token, head, head * HEAD + lane, WIDTH
+        projected, stride, window, taps, rate, decay_bias, decay_floor, token, head, head * HEAD + lane, WIDTH
     )
     log_decay, beta = tl.where(real, log_decay, 0), tl.where(real, beta, 0)  # padding leaves the memory alone
     so_far, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay, 0, keep_dims=True)

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 
 from ling_edge.kernels.cuda.activations import swiglu
-from ling_edge.kernels.cuda.weights import decode, integer_field, load_words, per_word, zero_code
+from ling_edge.kernels.cuda.overlap import await_inputs
+from ling_edge.kernels.cuda.weights import decode, integer_field, load_words, per_word, prefetch_rows, zero_code
 
 
 @triton.constexpr_function
@@ -129,6 +130,7 @@ def linear(
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
     BATCH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Every HEAD_ROWS rows, the input moves on by HEAD_STRIDE: that gives each head its own matrix."""
     token = tl.program_id(0)
@@ -136,8 +138,12 @@ def linear(
     rows = first + tl.arange(0, ROWS)
     x += token * x_stride + first // HEAD_ROWS * HEAD_STRIDE
     if extra is None or first < MATRIX_ROWS:
+        prefetch_rows(matrix, first, ROWS, CODE, COLUMNS, OVERLAP)
+        await_inputs(OVERLAP)
         result = _product(matrix, rows, x, norm, epsilon, CODE, COLUMNS, WORDS, BATCH)
     else:
+        prefetch_rows(extra, first - MATRIX_ROWS, ROWS, EXTRA_CODE, COLUMNS, OVERLAP)
+        await_inputs(OVERLAP)
         result = _product(extra, rows - MATRIX_ROWS, x, norm, epsilon, EXTRA_CODE, COLUMNS, WORDS, BATCH)
     if residual is not None:
         result += tl.load(residual + token * out_stride + rows)
@@ -194,15 +200,22 @@ def gate_up(
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
     BATCH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """activations [T, MLP_WIDTH + ROUTES WIDTH]: the MLP's, then each routed expert's times its weight."""
     token, first = tl.program_id(0), tl.program_id(1) * ROWS
     x += token * HIDDEN
     if pool is None or first < MLP_WIDTH:
+        for half in tl.static_range(2):
+            prefetch_rows(mlp, first + half * MLP_WIDTH, ROWS, MLP_CODE, HIDDEN, OVERLAP)
+        await_inputs(OVERLAP)
         result = _activated(mlp, first, x, norm, epsilon, mlp_limit, MLP_CODE, HIDDEN, MLP_WIDTH, ROWS, WORDS, BATCH)
     else:
         route, row = token * ROUTES + (first - MLP_WIDTH) // WIDTH, (first - MLP_WIDTH) // ROWS % (WIDTH // ROWS) * ROWS
+        await_inputs(OVERLAP)
         record = _record(pool, slots, experts + route, RECORD_BYTES)
+        for half in tl.static_range(2):
+            prefetch_rows(record, row + half * WIDTH, ROWS, CODE, HIDDEN, OVERLAP)
         result = _activated(record, row, x, norm, epsilon, limit, CODE, HIDDEN, WIDTH, ROWS, WORDS, BATCH)
         result *= tl.load(weights + route)
     tl.store(activations + token * (MLP_WIDTH + ROUTES * WIDTH) + first + tl.arange(0, ROWS), result)
@@ -228,14 +241,20 @@ def down(
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
     BATCH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One block takes its rows of every expert, so they are summed in route order without atomics."""
-    token, rows = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    token, first = tl.program_id(0), tl.program_id(1) * ROWS
+    rows = first + tl.arange(0, ROWS)
     activations += token * (MLP_WIDTH + ROUTES * WIDTH)
-    result = tl.load(x + token * HIDDEN + rows)
+    prefetch_rows(mlp, first, ROWS, MLP_CODE, MLP_WIDTH, OVERLAP)
     records = ()
     for route in tl.static_range(ROUTES):
         records += (_record(pool, slots, experts + token * ROUTES + route, RECORD_BYTES) + DOWN_OFFSET,)
+    for route in tl.static_range(ROUTES):
+        prefetch_rows(records[route], first, ROWS, CODE, WIDTH, OVERLAP)
+    await_inputs(OVERLAP)  # the routes are older than the previous kernel
+    result = tl.load(x + token * HIDDEN + rows)
     shared, _ = _partial_sums((mlp,), rows, activations, None, MLP_CODE, MLP_WIDTH, WORDS, BATCH)
     if pool is not None:
         result += tl.sum(_partial_sums(records, rows, activations + MLP_WIDTH, None, CODE, WIDTH, WORDS, BATCH)[0], 0)

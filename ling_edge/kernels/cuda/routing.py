@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from ling_edge.kernels.cuda.overlap import await_inputs
+
 
 @triton.jit
 def select(
@@ -16,11 +18,14 @@ def select(
     SIZE: tl.constexpr,
     OPEN_GROUPS: tl.constexpr,
     ROUTES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     token, group, place = tl.program_id(0), tl.arange(0, GROUPS), tl.arange(0, ROUTES)
     logits += token * stride
     expert = group[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-    biased = tl.sigmoid(tl.load(logits + expert)) + tl.load(bias + expert)
+    biased = tl.load(bias + expert)
+    await_inputs(OVERLAP)
+    biased += tl.sigmoid(tl.load(logits + expert))
 
     best = tl.max(biased, 1)
     leader = tl.min(tl.where(biased == best[:, None], expert, GROUPS * SIZE), 1)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ling_edge.format.schemes import BY_CODE
 from ling_edge.kernels.cuda.constants import TILE
+from ling_edge.kernels.cuda.overlap import prefetch
 
 
 @triton.constexpr_function
@@ -28,9 +29,23 @@ def _tile_bytes(code: str, columns: int) -> int:
 
 
 @triton.jit
+def prefetch_rows(
+    matrix: tl.tensor,
+    first: tl.tensor,
+    ROWS: tl.constexpr,
+    CODE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A block with half a tile's rows fetches half its bytes, and its neighbour the rest."""
+    HALF_TILE: tl.constexpr = _tile_bytes(CODE, COLUMNS) // 2
+    prefetch(matrix + first // (TILE // 2) * HALF_TILE, ROWS // (TILE // 2) * HALF_TILE, OVERLAP)
+
+
+@triton.jit
 def _row_starts(rows: tl.tensor, TILE_ELEMENTS: tl.constexpr) -> tl.tensor:
     """Rows come in aligned runs of eight or more, and saying so lets the compiler load 16 bytes at a time."""
-    RUN: tl.constexpr = min(rows.shape[0], 8)
+    RUN: tl.constexpr = TILE // 2
     return tl.max_contiguous(tl.multiple_of(rows // TILE * TILE_ELEMENTS + rows % TILE, RUN), RUN)[None, :]
 
 

@@ -67,15 +67,19 @@ def evaluate(
     divergence, agreement, loss, reference_loss = torch.cat(scores).double().numpy().T
     if not np.isfinite(divergence).all():
         raise LingEdgeError("The model's scores are NaN or infinite, so its files are damaged. Quantize again.")
+    median, p90, p99, largest = np.percentile(divergence, [50, 90, 99, 100]).tolist()
     return Report(
-        model.folder.path.resolve().name,
-        source.label,
-        checkpoint.release,
-        model.device,
-        text.name,
-        len(divergence),
-        float(divergence.mean()),
-        *np.percentile(divergence, [50, 90, 99, 100]).tolist(),
+        model=model.folder.path.resolve().name,
+        reference=source.label,
+        reference_release=checkpoint.release,
+        device=model.device,
+        text=text.name,
+        tokens=len(divergence),
+        kl_mean=float(divergence.mean()),
+        kl_median=median,
+        kl_p90=p90,
+        kl_p99=p99,
+        kl_max=largest,
         top1_agreement=float(agreement.mean()),
         perplexity=float(np.exp(loss.mean())),
         reference_perplexity=float(np.exp(reference_loss.mean())),

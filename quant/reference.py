@@ -29,7 +29,8 @@ def transformers_config(checkpoint: Checkpoint) -> BailingHybridConfig:
     settings |= {"kda_lower_bound": float(settings["kda_lower_bound"]), "head_dim": HEAD}
     for key in ("expert_swiglu_limit_list", "share_expert_swiglu_limit_list"):
         settings[key] = [limit or 0 for limit in [*(settings.get(key) or []), *[0] * layers][:layers]]
-    return BailingHybridConfig(**settings, attn_implementation="sdpa", experts_implementation="eager")
+    settings |= {"attn_implementation": "sdpa", "experts_implementation": "eager"}
+    return BailingHybridConfig(**settings)
 
 
 class _OnDemand:
@@ -83,7 +84,7 @@ class Reference:
         with init_empty_weights():
             layer = bailing.BailingHybridDecoderLayer(self._config, index).eval()
         if self._checkpoint.architecture.is_moe(index):
-            self._attach_experts(layer.mlp.experts, f"{prefix}mlp.experts")
+            self._attach_experts(layer.get_submodule("mlp.experts"), f"{prefix}mlp.experts")
         for name in layer.state_dict():
             published = prefix + re.sub("|".join(_PUBLISHED_NAMES), lambda match: _PUBLISHED_NAMES[match[0]], name)
             if layer.block_type == "full_attention":

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ling_edge.kernels.cpu.vector import njit
+
 Floats = NDArray[np.float32]
 Ints = NDArray[np.integer]
 Bytes = NDArray[np.uint8]
 
-THREADS = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # torch counts physical cores
+THREADS = min(torch.get_num_threads(), numba.get_num_threads())  # torch counts physical cores
 numba.set_num_threads(THREADS)
 torch.set_num_threads(THREADS)  # the two can share one OpenMP pool, which Numba resizes as it starts
 
@@ -28,6 +30,6 @@ def kernel(arguments: str, parallel: bool = True) -> Callable[[Callable[..., Non
     def compile_kernel(function: Callable[..., None]) -> Callable[..., None]:
         function.__qualname__ += f"_{_DIGEST:x}"
         threads = parallel and dict.fromkeys(_ONLY_PRANGE, False)
-        return numba.njit(f"void({arguments})", parallel=threads, cache=True, nogil=True, error_model="numpy")(function)
+        return njit(f"void({arguments})", parallel=threads, cache=True, nogil=True, error_model="numpy")(function)
 
     return compile_kernel

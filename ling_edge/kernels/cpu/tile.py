@@ -11,11 +11,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from ling_edge.format.schemes import BF16, INT4, SCHEMES, TILE, Scheme
 from ling_edge.kernels.cpu.isa import INT16, ISA
-from ling_edge.kernels.cpu.vector import FLOAT, INT8, INT32, broadcast, call, call_lanewise, constant
+from ling_edge.kernels.cpu.vector import FLOAT, INT8, INT32, broadcast, call, call_lanewise, constant, intrinsic
 
 TILE_ROWS = ISA.lanes * ISA.vectors
 # Integer schemes take activations in runs of 32: their int8 codes, a float32 scale, and for each of INT4 and INT8

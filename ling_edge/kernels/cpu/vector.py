@@ -8,13 +8,17 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numba
 from llvmlite import ir
-from numba import njit, types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 FLOAT, INT32, INT8 = ir.FloatType(), ir.IntType(32), ir.IntType(8)
-inline = njit(inline="never", forceinline=True, error_model="numpy", no_cpython_wrapper=True)
+# Numba's type hints lack some options, and count the typing context among an intrinsic's arguments.
+njit: Any = numba.njit
+intrinsic: Any = extending.intrinsic
+inline = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
 
 
 class Vector(types.Type):
@@ -51,10 +55,11 @@ def call_lanewise(builder: ir.IRBuilder, name: str, *vectors: ir.Value) -> ir.Va
     return call(builder, f"llvm.{name}.v{vectors[0].type.count}f32", vectors[0].type, *vectors)
 
 
-def _pointer(context: Any, builder: ir.IRBuilder, kinds: Any, array: Any, index: Any, to: ir.Type) -> ir.Value:
-    array_type, index_type = kinds[:2]
+def _pointer(context: Any, builder: ir.IRBuilder, kinds: Any, arguments: Any, to: ir.Type) -> ir.Value:
+    """To array[index], which are an intrinsic's first two arguments."""
+    (array_type, index_type), (array, index) = kinds[:2], arguments[:2]
     if isinstance(index_type, types.BaseTuple):
-        pairs = list(zip(cgutils.unpack_tuple(builder, index), index_type, strict=True))
+        pairs = list(zip(cgutils.unpack_tuple(builder, index), index_type.types, strict=True))
     else:
         pairs = [(index, index_type)]
     indices = [context.cast(builder, value, kind, types.intp) for value, kind in pairs]
@@ -65,7 +70,7 @@ def _pointer(context: Any, builder: ir.IRBuilder, kinds: Any, array: Any, index:
 @intrinsic
 def address(typing: Any, array: Any, index: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        return builder.ptrtoint(_pointer(context, builder, signature.args, *arguments[:2], INT8), ir.IntType(64))
+        return builder.ptrtoint(_pointer(context, builder, signature.args, arguments, INT8), ir.IntType(64))
 
     return types.int64(array, index), emit
 
@@ -78,7 +83,7 @@ def load(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         vector = ir.VectorType(FLOAT, lanes.literal_value)
-        return builder.load(_pointer(context, builder, signature.args, *arguments[:2], vector), align=4)
+        return builder.load(_pointer(context, builder, signature.args, arguments, vector), align=4)
 
     return Vector(lanes.literal_value)(array, index, lanes), emit
 
@@ -88,7 +93,7 @@ def _store(convert: Callable[[ir.IRBuilder, ir.Value], ir.Value]) -> Any:
     def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
             value = convert(builder, arguments[2])
-            builder.store(value, _pointer(context, builder, signature.args, *arguments[:2], value.type), align=4)
+            builder.store(value, _pointer(context, builder, signature.args, arguments, value.type), align=4)
 
         return types.void(array, index, vector), emit
 

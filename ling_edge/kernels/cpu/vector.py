@@ -58,7 +58,7 @@ def call_lanewise(builder: ir.IRBuilder, name: str, *vectors: ir.Value) -> ir.Va
 def _pointer(context: Any, builder: ir.IRBuilder, kinds: Any, arguments: Any, to: ir.Type) -> ir.Value:
     """To array[index], which are an intrinsic's first two arguments."""
     (array_type, index_type), (array, index) = kinds[:2], arguments[:2]
-    if isinstance(index_type, types.BaseTuple):
+    if isinstance(index_type, types.Tuple | types.UniTuple):
         pairs = list(zip(cgutils.unpack_tuple(builder, index), index_type.types, strict=True))
     else:
         pairs = [(index, index_type)]

@@ -16,6 +16,20 @@ def _step(words: int, most: int) -> int:
 
 
 @triton.jit
+def _columns(x: tl.tensor, words: tl.tensor, CODE: tl.constexpr) -> tl.tuple:
+    """x at each place of the words. Two floats are loaded as one integer, since these loads crowd the L1 cache."""
+    PAIRS: tl.constexpr = per_word(CODE) // 2
+    columns = ()
+    for place in tl.static_range(PAIRS):
+        pair = tl.load(x.to(tl.pointer_type(tl.int64)) + words * PAIRS + place)
+        columns += (
+            pair.to(tl.int32).to(tl.float32, bitcast=True),
+            (pair >> 32).to(tl.int32).to(tl.float32, bitcast=True),
+        )
+    return columns
+
+
+@triton.jit
 def _fetch(
     matrix: tl.tensor,
     rows: tl.tensor,
@@ -27,11 +41,9 @@ def _fetch(
 ) -> tl.tuple:
     """Starts every load of one step: codes, scales, and a tuple each of inputs and norm weights."""
     codes, scales = load_words(matrix, rows, words, CODE, COLUMNS)
-    inputs, weights = (), ()
-    for place in tl.static_range(per_word(CODE)):
-        inputs += (tl.load(x + words * per_word(CODE) + place),)
-        if norm is not None:
-            weights += (tl.load(norm + words * per_word(CODE) + place),)
+    inputs, weights = _columns(x, words, CODE), ()
+    if norm is not None:
+        weights = _columns(norm, words, CODE)
     return codes, scales, inputs, weights
 
 
@@ -40,18 +52,18 @@ def _accumulate(fetched: tl.tuple, one: tl.tensor, sums: tl.tensor, squares: tl.
     codes, scales, inputs, weights = fetched
     products, total = tl.zeros_like(sums), tl.zeros_like(squares)
     for place in tl.static_range(per_word(CODE)):
-        values = inputs[place] * one
+        values = inputs[place]
         if len(weights) > 0:
             squares += values * values
             values *= weights[place]
         if zero_code(CODE):
             # Read as a float, the bare field is the subnormal code 2^(bit - 149), which GPUs multiply at full speed.
             field, bit = integer_field(codes, tl.full((), place, tl.int32), CODE)
-            lifted = values * ((127 + 80 - bit) << 23).to(tl.float32, bitcast=True)
+            lifted = values * (one * ((127 + 80 - bit) << 23).to(tl.float32, bitcast=True))
             products = tl.fma(field.to(tl.float32, bitcast=True), lifted[:, None], products)
             total += values
         else:
-            products = tl.fma(decode(codes, tl.full((), place, tl.int32), CODE), values[:, None], products)
+            products = tl.fma(decode(codes, tl.full((), place, tl.int32), CODE), (values * one)[:, None], products)
     if zero_code(CODE):
         products = tl.fma(products, 2.0 ** (149 - 80), (total * -zero_code(CODE))[:, None])
     return tl.fma(products, scales.to(tl.float32), sums), squares
@@ -83,7 +95,7 @@ def _partial_sums(
         one = 1.0
         if BATCH > 1:
             # The assembler would move each load down to its use, where they wait for memory in turn. No load crosses
-            # a barrier, and all the arithmetic depends on one after it, so the whole batch is in flight at once.
+            # a barrier, and every product depends on one after it, so the whole batch is in flight at once.
             tl.debug_barrier()
             one = tl.load(x) * 0 + 1
         for step in tl.static_range(len(batch)):

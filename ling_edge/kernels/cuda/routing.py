@@ -32,13 +32,13 @@ def select(
     merit = best + tl.max(tl.where(expert == leader[:, None], -float("inf"), biased), 1)
     tied_earlier = (merit[None, :] == merit[:, None]) & (group[None, :] < group[:, None])
     rank = tl.sum(((merit[None, :] > merit[:, None]) | tied_earlier).to(tl.int32), 1)
-    biased = tl.where((rank < OPEN_GROUPS)[:, None], biased, -float("inf"))
-
-    chosen = tl.zeros((ROUTES,), tl.int32)
+    # Integers in the floats' order: a warp finds the largest integer in one instruction.
+    bits, LOWEST = biased.to(tl.int32, bitcast=True), -(2**31)
+    keys = tl.where((rank < OPEN_GROUPS)[:, None], bits ^ (bits >> 31 & 0x7FFFFFFF), LOWEST)
+    keys, flat, chosen = tl.ravel(keys), tl.arange(0, GROUPS * SIZE), tl.zeros((ROUTES,), tl.int32)
     for route in tl.static_range(ROUTES):
-        winner = tl.min(tl.where(biased == tl.max(biased), expert, GROUPS * SIZE - 1))  # in range even with NaN
-        chosen = tl.where(place == route, winner, chosen)
-        biased = tl.where(expert == winner, -float("inf"), biased)
+        winner = tl.min(tl.where(keys == tl.max(keys), flat, GROUPS * SIZE))
+        chosen, keys = tl.where(place == route, winner, chosen), tl.where(flat == winner, LOWEST, keys)
     scores = tl.sigmoid(tl.load(logits + chosen))
     tl.store(experts + token * ROUTES + place, chosen)
     tl.store(weights + token * ROUTES + place, scores * scale / (tl.sum(scores) + 1e-20))

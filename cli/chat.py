@@ -1,5 +1,8 @@
+import re
+import select
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,13 +19,14 @@ if TYPE_CHECKING:
 
 Conversation = list[dict[str, Any]]
 _INTERRUPTED = 130
+_KEYS = "Alt-Enter adds a line, Ctrl-C stops a reply, /reset forgets the conversation, and Ctrl-D leaves."
 _CHECKPOINTS = "the checkpoint's"
 
 
 def chat(
     model: ModelArgument,
     prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Answer once. Without it, so does piped input.")
+        str | None, typer.Option(metavar="TEXT", help="Answer once. Piped input is added to it, or used alone.")
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     think: Annotated[bool, typer.Option(help="Let the model reason before it answers.")] = True,
@@ -44,12 +48,14 @@ def chat(
         "seed": seed,
     }
     Sampling().updated(**options)  # a slip in these is better found before a download
-    if prompt is None and not sys.stdin.isatty():
-        prompt = decode_text(sys.stdin.buffer.read(), "The piped input").rstrip("\n")
+    if prompt is None and not (sys.stdin and sys.stdin.isatty()):
+        prompt = _piped_text()
     if prompt is not None and not prompt.strip():
         raise LingEdgeError("The prompt is empty. Give --prompt TEXT, pipe text in, or run from a terminal.")
     with Bars() as progress:
         loaded = ling_edge.load(model, device, notify=notify, progress=progress)
+    if prompt is not None and _input_is_waiting():
+        prompt = "\n\n".join(filter(None, (prompt, _piped_text())))
 
     def answer(conversation: Conversation, text: str) -> bool:
         asked = [*conversation, {"role": "user", "content": text}]
@@ -67,12 +73,30 @@ def chat(
         raise typer.Exit(_INTERRUPTED)
 
 
+def _piped_text() -> str:
+    return decode_text(sys.stdin.buffer.read(), "The piped input").rstrip("\n") if sys.stdin else ""
+
+
+def _input_is_waiting() -> bool:
+    """Scripts often leave stdin open with nothing coming, and --prompt must not hang on that."""
+    if not sys.stdin or sys.stdin.isatty():
+        return False
+    with suppress(OSError):  # Windows cannot poll a pipe
+        if not select.select([sys.stdin], [], [], 0)[0]:
+            notify("Nothing has arrived on stdin, so the prompt is answered alone.")
+            return False
+    return True
+
+
 def _converse(opening: Conversation, answer: Callable[[Conversation, str], bool]) -> None:
-    notify("Alt-Enter adds a line, Ctrl-C stops a reply, /reset forgets the conversation, and Ctrl-D leaves.")
+    notify(_KEYS)
     conversation = list(opening)
     for text in _typed_messages():
         if text.strip() == "/reset":
             conversation = list(opening)
+            continue
+        if re.fullmatch(r"/[a-z?]+", text.strip()):
+            notify(_KEYS)
             continue
         try:
             answer(conversation, text)

@@ -1,3 +1,4 @@
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -49,4 +50,5 @@ def demo(device: DeviceOption = Device.auto) -> None:
         results.print(f"> {WEATHER_QUESTION}", style="bold")
         reply = model.chat(WEATHER_QUESTION, tools=[WEATHER_TOOL], temperature=0, max_tokens=200)
         show_table(("Tool call", str(call["function"])) for call in reply.tool_calls)
-    results.print("\nFor the real model, run: ling-edge chat inclusionAI/Ling-3.0-tiny")
+    results.print(f"\nTo talk to the miniature, run: ling-edge chat {shlex.quote(str(ling_edge.MINIATURE))}")
+    results.print("For the real model, run: ling-edge chat inclusionAI/Ling-3.0-tiny")

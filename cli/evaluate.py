@@ -7,6 +7,7 @@ import typer
 import ling_edge
 from ling_edge.cli.display import Bars, notify, show_table
 from ling_edge.cli.options import Device, DeviceOption, JsonOption, ModelArgument, check_json_target, write_json
+from ling_edge.text import read_text
 
 
 def evaluate(
@@ -22,9 +23,11 @@ def evaluate(
     from ling_edge.quant.source import locate
 
     check_json_target(json_file)
+    text = text or accuracy.DEFAULT_TEXT
+    content = read_text(text)
     with Bars() as progress:
         source, loaded = locate(reference), ling_edge.load(model, device, notify=notify, progress=progress)
-        report = accuracy.evaluate(loaded, source, text or accuracy.DEFAULT_TEXT, max_tokens, progress)
+        report = accuracy.evaluate(loaded, source, content, max_tokens, progress)
     release = report.reference_release
     if release != "bf16":
         release = f"the {release} release, itself quantized: its own loss against bf16 is not counted"
@@ -34,11 +37,11 @@ def evaluate(
         [
             ("Model", f"{report.model} on {report.device}"),
             ("Reference", f"{report.reference} ({release})"),
-            ("Text", f"{report.text}, {report.tokens:,} tokens"),
+            ("Text", f"{text.name}, {report.tokens:,} tokens"),
             ("KL divergence", f"mean {report.kl_mean:.3g}"),
             ("", f"{spread}, max {report.kl_max:.3g}"),
             ("Top-1 agreement", f"{report.top1_agreement:.2%}"),
             ("Perplexity", f"{report.perplexity:,.3f}, against {report.reference_perplexity:,.3f} ({change:+.2%})"),
         ]
     )
-    write_json(json_file, asdict(report))
+    write_json(json_file, asdict(report) | {"text": text.name})

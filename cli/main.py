@@ -1,5 +1,6 @@
 """The `ling-edge` command. Commands import torch inside their bodies, so that `--help` stays instant."""
 
+import io
 import sys
 
 import typer
@@ -23,6 +24,9 @@ app.command("demo")(demo.demo)
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # files get UTF-8, and a terminal what it can show
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
     try:
         app(prog_name="ling-edge")
     except LingEdgeError as error:

@@ -35,7 +35,8 @@ def check_json_target(path: Path | None) -> None:
 
 def _holds_results(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(64).lstrip(b"{ \r\n").startswith(b'"model":')
+        start = file.read(4096)
+    return start.startswith(b'{\n  "model":') and (b'"kl_mean":' in start or b'"decode_tokens_per_second":' in start)
 
 
 def write_json(path: Path | None, results: dict[str, Any]) -> None:

@@ -28,7 +28,9 @@ def show_reply(stream: "ReplyStream") -> bool:
         if open_line:
             open_line.out()
     usage = stream.reply.usage
-    notes = [f"{usage.new_tokens:,} tokens at {usage.decode_speed:,.1f} tokens/s"]
+    notes = [
+        f"reply of {usage.new_tokens:,}" + (f" at {usage.decode_speed:,.1f} tokens/s" if usage.decode_steps else "")
+    ]
     if usage.prefill_seconds:
         notes.append(f"prompt of {usage.prompt_tokens - usage.cached_tokens:,} at {usage.prefill_speed:,.1f} tokens/s")
     if usage.finish != "stop":

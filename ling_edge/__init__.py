@@ -32,9 +32,10 @@ def load(
     """
     # Imported here because torch takes a second, and `ling-edge --help` imports this package.
     from ling_edge.chat.model import Model
-    from ling_edge.engine.devices import choose_backend
+    from ling_edge.engine.devices import check_device, choose_backend
     from ling_edge.format.folder import ModelFolder
     from ling_edge.quant.cache import runnable_folder
 
+    check_device(device)
     folder = ModelFolder(runnable_folder(path, notify, progress))
     return Model(folder, choose_backend(device, folder, notify), progress)

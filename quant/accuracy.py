@@ -14,7 +14,6 @@ from ling_edge.quant.checkpoint import Checkpoint
 from ling_edge.quant.output import require_space
 from ling_edge.quant.reference import Reference
 from ling_edge.quant.source import Source
-from ling_edge.text import read_text
 
 DEFAULT_TEXT = Path(__file__).parent / "texts" / "evaluation.txt"
 SEQUENCE_TOKENS = 512
@@ -27,7 +26,6 @@ class Report:
     reference: str
     reference_release: str  # bf16, or the fp8 or int4 of a release that is itself quantized
     device: str
-    text: str
     tokens: int  # that were scored
     kl_mean: float
     kl_median: float
@@ -50,13 +48,13 @@ def compare(logits: Tensor, reference_logits: Tensor, targets: Tensor) -> Tensor
 def evaluate(
     model: Model,
     source: Source,
-    text: Path = DEFAULT_TEXT,
+    text: str,
     max_tokens: int | None = None,
     progress: Progress = no_progress,
 ) -> Report:
-    tokens = model.encode(read_text(text))[:max_tokens]
+    tokens = model.encode(text)[:max_tokens]
     if len(tokens) < 2:
-        raise LingEdgeError(f"{text} has fewer than two tokens, so there is nothing to predict. Give a longer text.")
+        raise LingEdgeError("The text has fewer than two tokens, so there is nothing to predict. Give a longer one.")
     # Each window is read from a fresh state, and holds one more token than it feeds: the last target.
     length = min(SEQUENCE_TOKENS, model.folder.architecture.context)
     windows = [tokens[start : start + length + 1] for start in range(0, len(tokens) - 1, length)]
@@ -73,7 +71,6 @@ def evaluate(
         reference=source.label,
         reference_release=checkpoint.release,
         device=model.device,
-        text=text.name,
         tokens=len(divergence),
         kl_mean=float(divergence.mean()),
         kl_median=median,

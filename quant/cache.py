@@ -13,7 +13,7 @@ from ling_edge.format.manifest import FORMAT_VERSION, MANIFEST
 from ling_edge.progress import Progress
 from ling_edge.quant.output import require_space
 from ling_edge.quant.recipe import Recipe
-from ling_edge.quant.source import Source, locate
+from ling_edge.quant.source import Source, Unreachable, locate
 
 _INT4_RELEASES = {  # by hidden size
     1536: "inclusionAI/Ling-3.0-tiny-int4 (5.8 GB)",
@@ -27,10 +27,20 @@ def cache_root() -> Path:
 
 
 def runnable_folder(name: str | Path, notify: Callable[[str], None], progress: Progress) -> Path:
-    source, recipe = locate(name), Recipe()
+    try:
+        source, recipe = locate(name), Recipe()
+    except Unreachable:
+        # The download may be long deleted, while its conversion still serves.
+        manifests = sorted(cache_root().glob(f"{_readable(str(name))}-*/{MANIFEST}"), key=os.path.getmtime)
+        for manifest in reversed(manifests):
+            if (label := str(read_json(manifest).get("source"))).startswith(
+                str(name) if "@" in str(name) else f"{name}@"
+            ):
+                notify(f"The hub cannot be reached, so this is the last conversion made: {label}.")
+                return manifest.parent
+        raise
     key = repr((source.revision, FORMAT_VERSION, recipe.experts.name, recipe.dense.name))
-    readable = re.sub(r"[^\w.-]", "-", source.label.partition("@")[0])
-    cached = cache_root() / f"{readable}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    cached = cache_root() / f"{_readable(source.label)}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     if (cached / MANIFEST).exists():
         return cached
     if source.converted:
@@ -45,6 +55,10 @@ def runnable_folder(name: str | Path, notify: Callable[[str], None], progress: P
     return cached
 
 
+def _readable(label: str) -> str:
+    return re.sub(r"[^\w.-]", "-", label.partition("@")[0])
+
+
 def _announcement(source: Source, recipe: Recipe, cached: Path) -> str:
     architecture, (hub_cache, size) = source.architecture, source.download
     download = f"a download of {decimal(size)} into {hub_cache.parents[1]}" if size else "no download"
@@ -55,4 +69,4 @@ def _announcement(source: Source, recipe: Recipe, cached: Path) -> str:
     if "compressed-tensors" in str(read_json(source.folder / "config.json").get("quantization_config")):
         return text
     smaller = _INT4_RELEASES.get(architecture.hidden, " or ".join(_INT4_RELEASES.values()))
-    return f"{text} The official int4 release is a smaller download: {smaller}."
+    return f"{text} Ling's official int4 release is under half the size of bf16, and works too: {smaller}."

@@ -1,12 +1,12 @@
 """Checkpoints on the Hugging Face hub, kept in its client's cache."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from httpx2 import HTTPError
-from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -15,19 +15,34 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.hf_api import RepoSibling
+from huggingface_hub.utils import tqdm
 
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.manifest import MANIFEST
 from ling_edge.progress import Progress
-from ling_edge.quant.source import Source, is_needed
+from ling_edge.quant.source import Source, Unreachable, is_needed
+
+_LISTING_SECONDS = 15
 
 
 class HubSource(Source):
     def __init__(self, repository: str, revision: str | None) -> None:
-        self._repository = repository
-        with self._explained():
-            # This pins the commit, and is answered from the cache when the hub cannot be reached.
-            self.folder = Path(hf_hub_download(repository, "config.json", revision=revision)).parent
+        self._repository, self._asked_for = repository, revision
+        self._files: list[RepoSibling] = []
+        try:
+            with self._explained():
+                listing = HfApi().model_info(
+                    repository, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS
+                )
+                self._files = [file for file in listing.siblings or [] if is_needed(file.rfilename)]
+                config = hf_hub_download(repository, "config.json", revision=listing.sha, tqdm_class=_silent_bar())
+        except Unreachable:
+            cached = try_to_load_from_cache(repository, "config.json", revision=revision)
+            if not isinstance(cached, str) or not any(Path(cached).parent.glob("*.safetensors")):
+                raise
+            config, self._files = cached, []
+        self.folder = Path(config).parent  # the client names it after the commit
         self.label = f"{repository}@{self.revision}"
 
     @property
@@ -36,30 +51,34 @@ class HubSource(Source):
 
     @property
     def converted(self) -> bool:
-        return MANIFEST in self._missing or (self.folder / MANIFEST).exists()
+        return any(file.rfilename == MANIFEST for file in self._files) or (self.folder / MANIFEST).exists()
 
     @property
     def download(self) -> tuple[Path, int]:
-        return self.folder, sum(self._missing.values())
+        return self.folder, sum(file.size or 0 for file in self._files if not self._is_held(file))
 
     def fetch(self, progress: Progress) -> Path:
-        if self._missing:
-            with self._explained():  # the client draws its own progress bar
-                snapshot_download(self._repository, revision=self.revision, allow_patterns=list(self._missing))
+        done, total = 0, self.download[1]
+
+        def count(size: int) -> None:
+            nonlocal done
+            done += size
+            progress("Downloading", done, total)
+
+        with self._explained():
+            # One by one on this thread: Ctrl-C does not reach the workers of snapshot_download.
+            for name in (file.rfilename for file in self._files if not (self.folder / file.rfilename).exists()):
+                hf_hub_download(self._repository, name, revision=self.revision, tqdm_class=_silent_bar(count))
+        progress("Downloading", total, total)
+        if self._files:
+            with suppress(HTTPError, OSError):  # only now does the cache's branch move to this commit, for offline use
+                hf_hub_download(self._repository, "config.json", revision=self._asked_for, tqdm_class=_silent_bar())
         return self.folder
 
-    @cached_property
-    def _missing(self) -> dict[str, int]:
-        """The sizes of the needed files that are not in the cache."""
-        with self._explained():
-            try:
-                files = HfApi().model_info(self._repository, revision=self.revision, files_metadata=True).siblings
-            except (HTTPError, OSError):
-                if any(self.folder.glob("*.safetensors")):
-                    return {}  # offline: reading the folder will name whatever it lacks
-                raise
-        needed = (file for file in files or [] if is_needed(file.rfilename))
-        return {file.rfilename: file.size or 0 for file in needed if not (self.folder / file.rfilename).exists()}
+    def _is_held(self, file: RepoSibling) -> bool:
+        """Under this commit, or by content under an earlier one."""
+        blob = self.folder.parents[1] / "blobs" / str(file.lfs.sha256 if file.lfs else file.blob_id)
+        return (self.folder / file.rfilename).exists() or blob.exists()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -79,7 +98,27 @@ class HubSource(Source):
             raise LingEdgeError(f"{name} has no config.json. Use a safetensors release, not a GGUF one.") from None
         except (HTTPError, LocalEntryNotFoundError, ConnectionError) as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise LingEdgeError(
-                f"{name} is not a folder, and downloading it failed ({cause}). Check the name and your connection, "
-                "then try again: finished files are kept."
+            raise Unreachable(
+                f"Fetching {name} from the hub failed ({cause}). Check your connection and try again: finished files "
+                "are kept. If you meant a folder, there is none of that name."
             ) from None
+
+
+def _silent_bar(count: Callable[[int], None] = lambda size: None) -> type[tqdm]:
+    """The client's own bars cover one file each, and show no time left."""
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, initial: int = 0, **options: Any) -> None:
+            super().__init__(disable=True)
+            if initial:
+                count(initial)
+
+        def update(self, n: float | None = 1) -> None:
+            count(int(n or 0))
+
+        def update_transfer(self, *arguments: Any, **options: Any) -> None:
+            """With these two, a Xet download does not make a second bar that counts its bytes again."""
+
+        set_transfer_postfix_str = update_transfer
+
+    return Bar

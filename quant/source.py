@@ -12,6 +12,10 @@ from ling_edge.progress import Progress
 from ling_edge.quant.checkpoint import source_architecture
 
 
+class Unreachable(LingEdgeError):
+    """The hub did not answer."""
+
+
 class Source(ABC):
     folder: Path  # holds config.json at once, and the rest after `fetch`
     label: str  # for people and the manifest, so never a private path

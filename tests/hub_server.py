@@ -11,7 +11,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repositories, self.downloaded = {}, []
+        self.repositories, self.downloaded, self.failing = {}, [], None
 
     def publish(self, name, folder, **extra):
         files = {path.name: path.read_bytes() for path in folder.iterdir()} | extra
@@ -24,6 +24,8 @@ class Handler(BaseHTTPRequestHandler):
         api, name, verb, file = re.fullmatch(route, urlparse(self.path).path).groups()
         if name not in self.server.repositories:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if self.server.failing and re.search(self.server.failing, self.path):
+            return self.answer(400, b"", {})  # a 5xx would be retried for a minute
         commit, files = self.server.repositories[name]
         if api:
             listing = [
@@ -34,6 +36,7 @@ class Handler(BaseHTTPRequestHandler):
                     "size": len(data),
                     "oid": hashlib.sha1(data).hexdigest(),
                 }
+                | {"blobId": hashlib.sha1(data).hexdigest()}
                 for path, data in files.items()
             ]
             body = listing if verb == "tree" else {"id": name, "sha": commit, "siblings": listing}

@@ -11,7 +11,8 @@ from ling_edge.quant.source import locate
 from tests.backends import mean_kl, relative_error
 from tests.oracle import transformers_model
 
-HELD_OUT = ling_edge.MINIATURE / "held_out.txt"
+HELD_OUT = (ling_edge.MINIATURE / "held_out.txt").read_text(encoding="utf-8")
+TEXT = accuracy.DEFAULT_TEXT.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("model", ["tiny", "flash"])
@@ -34,8 +35,8 @@ def test_the_report_matches_a_direct_computation(checkpoint, quantized, monkeypa
     monkeypatch.setattr(accuracy, "SEQUENCE_TOKENS", 150)
     monkeypatch.setattr(accuracy, "_BATCH_SEQUENCES", 2)
     model = ling_edge.load(quantized())
-    report = accuracy.evaluate(model, locate(checkpoint()), max_tokens=321)
-    tokens = model.encode(accuracy.DEFAULT_TEXT.read_text(encoding="utf-8"))[:321]
+    report = accuracy.evaluate(model, locate(checkpoint()), TEXT, max_tokens=321)
+    tokens = model.encode(TEXT)[:321]
     windows = [tokens[:150], tokens[150:300], tokens[300:320]]
     ours = torch.cat([model.logits(window) for window in windows])
     theirs = torch.cat([transformers_model(checkpoint())(torch.tensor([window])).logits[0] for window in windows])

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import ling_edge
+from ling_edge.chat.model import Model
 from ling_edge.cli.display import printable
 from ling_edge.format.manifest import Manifest
 from tests.backends import ON_GPU
@@ -101,8 +102,24 @@ def test_bench(quantized, tmp_path):
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")
-def test_asking_for_cuda_without_it_says_why(quantized):
-    assert "CUDA cannot be used: " in refused("chat", quantized(), "--device", "cuda", "--prompt", "Hi")
+def test_asking_for_cuda_without_it_says_why_before_any_work(checkpoint, tmp_path):
+    assert "CUDA cannot be used: " in refused("chat", checkpoint(), "--device", "cuda", "--prompt", "Hi")
+    assert not (tmp_path / "cache").exists()
+
+
+def test_piped_input_follows_the_prompt(quantized, monkeypatch):
+    asked, stream = [], Model.stream
+    monkeypatch.setattr(Model, "stream", lambda *given, **options: asked.append(given[1]) or stream(*given, **options))
+    ling("chat", quantized("miniature"), "--prompt", "Summarise.", stdin=b"notes\n")
+    assert asked == [[{"role": "user", "content": "Summarise.\n\nnotes"}]]
+
+
+def test_a_silent_open_stdin_and_a_windows_code_page(quantized):
+    command = [sys.executable, "-m", "ling_edge.cli", "chat", quantized("miniature"), "--prompt", "你好"]
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        assert child.wait(timeout=200) == 0
+        assert child.stdout.read().decode() == "你好！很高兴见到你。😊\n"
 
 
 def test_control_sequences_do_not_reach_a_terminal():

@@ -5,6 +5,7 @@ import pytest
 from huggingface_hub import constants
 
 import ling_edge
+from ling_edge.quant.source import locate
 from tests.command import ling, refused
 from tests.files import edit_json
 from tests.hub_server import Hub
@@ -69,3 +70,34 @@ def test_the_wrong_repository_is_refused_before_its_weights_are_fetched(hub, tmp
     assert "has no config.json" in refused("chat", "org/gguf", "--prompt", "Hi")
     assert "neither a folder nor a hub repository" in refused("chat", "org/typo", "--prompt", "Hi")
     assert hub.downloaded == ["config.json"]
+
+
+def test_a_commit_that_changes_only_the_card_downloads_nothing(hub):
+    hub.publish("org/mini", ling_edge.MINIATURE)
+    greet("org/mini")
+    hub.publish("org/mini", ling_edge.MINIATURE, **{"README.md": b"new"})
+    hub.downloaded.clear()
+    assert "no download" in greet("org/mini").err
+    assert hub.downloaded == []
+
+
+def test_a_failed_update_or_a_deleted_download_leaves_the_model_usable_offline(hub, tmp_path):
+    hub.publish("org/mini", ling_edge.MINIATURE)
+    greet("org/mini")
+    hub.publish("org/mini", ling_edge.MINIATURE, **{"generation_config.json": b"{}"})
+    hub.failing = "generation_config"
+    assert "Fetching org/mini from the hub failed" in refused("chat", "org/mini", "--prompt", "Hi")
+    hub.failing = "/"
+    assert greet("org/mini").out == GREETING
+    shutil.rmtree(tmp_path / "hub")
+    assert greet("org/mini").out == GREETING
+    assert "failed" in refused("chat", "org/mini@other", "--prompt", "Hi")
+
+
+def test_a_download_reports_its_bytes_on_the_thread_that_ctrl_c_reaches(hub):
+    hub.publish("org/mini", ling_edge.MINIATURE)
+    source, reports = locate("org/mini"), []
+    size = source.download[1]
+    source.fetch(lambda stage, done, total: reports.append((done, total, threading.current_thread())))
+    assert 0 < reports[0][0] < size
+    assert reports[-2] == (size, size, threading.current_thread())

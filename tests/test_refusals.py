@@ -39,6 +39,7 @@ SOURCE_DAMAGE = {
     "config.json is not valid JSON": lambda f: truncate(f / "config.json"),
     "tokenizer.json is damaged": lambda f: truncate(f / "tokenizer.json"),
     "chat_template.jinja is missing": lambda f: (f / "chat_template.jinja").unlink(),
+    "generation_config.json, top_k": lambda f: edit_json(f / "generation_config.json", top_k="20"),
     "own folder": lambda f: edit_json(f / "model.safetensors.index.json", weight_map={LATE: "../other.safetensors"}),
     "more layers": lambda f: edit_json(f / "config.json", num_hidden_layers=3),
 }
@@ -104,13 +105,19 @@ def test_a_disk_that_fills_midway(checkpoint, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_json_never_replaces_another_kind_of_file(quantized, tmp_path):
+    settings = '{\n  "model": "mine"\n}'
+    (tmp_path / "settings.json").write_text(settings)
+    says("would replace", refused("bench", quantized(), "--json", tmp_path / "settings.json"))
+    assert (tmp_path / "settings.json").read_text() == settings
+
+
 def test_mixed_up_arguments(checkpoint, quantized, tmp_path):
     says("no folder", refused("quantize", tmp_path / "typo", tmp_path / "out"))
     says("already a ling-edge model", refused("quantize", quantized(), tmp_path / "out"))
     says("already a ling-edge model", refused("eval", quantized(), "--reference", quantized()))
     says("different model", refused("eval", quantized(), "--reference", checkpoint("flash")))
     says("No such file.*typo", refused("eval", quantized(), "--reference", checkpoint(), "--text", tmp_path / "typo"))
-    says("would replace", refused("bench", quantized(), "--json", quantized() / "config.json"))
     says("context of 131,072", refused("bench", quantized(), "--prompt-tokens", 10**9))
     says("prompt is empty", refused("chat", quantized()))
     says("top_p is 2", refused("chat", checkpoint(), "--top-p", 2))

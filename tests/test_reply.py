@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ling_edge.chat.reply import Reply, ReplyReader
+from ling_edge.chat.reply import Reply, ReplyReader, parse_call
 
 PARAMETERS = {"properties": {"code": {"type": "string"}, "count": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "run", "parameters": PARAMETERS}}]
@@ -17,6 +17,8 @@ CASES = [
     (f"I will call.{CALL}", "I will call.", "", [ARGUMENTS]),
     (f"Early.{CALL}</think>Done.", "Early.", "Done.", [ARGUMENTS]),
     (f"</think>{CALL}\n<tool_call>run\\n</tool_call>After.", "", "After.", [ARGUMENTS, {}]),
+    ("Only this.<|role_end|>", "", "Only this.", []),
+    (f"</think>{CALL.replace('123', 'a </tool_call> b', 1)}", "", "", [{"code": "a </tool_call> b", "count": 123}]),
     (f"</think>Cut.{CALL[:-3]}", "", "Cut.", []),
     (
         "</think><tool_call>run<arg_key>code</arg_key><arg_value>a\n</think></arg_value>b</arg_value></tool_call>",
@@ -39,3 +41,20 @@ def test_without_tools_a_call_is_plain_text():
     reply = Reply()
     list(ReplyReader(reply, False, ()).read([CALL]))
     assert (reply.content, reply.tool_calls) == (CALL, [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": [1, 2]}, "1", 1),
+        ({"oneOf": [{"type": "string"}]}, "true", "true"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": "string"}, "null", "null"),
+        (True, '{"a": [1]}', {"a": [1]}),
+    ],
+)
+def test_values_are_typed_by_their_schema(schema, text, value):
+    tools = [{"name": "run", "parameters": {"properties": {"x": schema}}}]
+    call = parse_call(f"run<arg_key>x</arg_key><arg_value>{text}</arg_value>", tools)
+    assert call["function"]["arguments"] == {"x": value}

@@ -27,7 +27,12 @@ class ChatFiles:
             raise LingEdgeError(f"{folder / 'tokenizer.json'} has more tokens than the model. Use the model's own.")
         self.template = Template(_template_source(folder))
         generation = _optional_json(folder / "generation_config.json")
-        self.sampling = Sampling().updated(**{key: generation.get(key) for key in ("temperature", "top_p", "top_k")})
+        try:
+            self.sampling = Sampling().updated(
+                **{key: generation.get(key) for key in ("temperature", "top_p", "top_k")}
+            )
+        except LingEdgeError as error:
+            raise LingEdgeError(f"In {folder / 'generation_config.json'}, {error}") from None
         # The releases keep the stop id in config.json alone. Ling also ends on its padding token, <|endoftext|>.
         named = [self.vocabulary.tokenizer.token_to_id(token) for token in (END_OF_TURN, "<|endoftext|>")]
         listed = [settings.get("eos_token_id") for settings in (config, generation)]

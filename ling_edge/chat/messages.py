@@ -21,8 +21,9 @@ def checked_messages(messages: str | Sequence[Message]) -> list[Message]:
         if not isinstance(content, str) and not (content is None and message["role"] == "assistant"):
             raise LingEdgeError(f"The content of a {message['role']} message must be a string.")
         for call in message.get("tool_calls") or ():
-            if not isinstance(call.get("function", call).get("arguments"), Mapping):
-                raise LingEdgeError("A tool call's arguments must be a dict. Parse them first if they are JSON text.")
+            function = call.get("function", call) if isinstance(call, Mapping) else None
+            if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), Mapping):
+                raise LingEdgeError("A tool call and its arguments must be dicts. Parse them first if they are JSON.")
     return [{**message, "content": message.get("content") or ""} for message in messages]
 
 

@@ -47,6 +47,13 @@ class ReplyReader:
         self._call = ""
 
     def read(self, pieces: Iterable[str]) -> Iterator[Delta]:
+        yield from self._split(pieces)
+        if self._section == "reasoning" and self._reply.usage.finish == "stop":
+            # The turn ended with its reasoning still open, so that was the answer.
+            self._section, answer, self._reply.reasoning = "content", self._reply.reasoning, ""
+            yield from self._take(answer)
+
+    def _split(self, pieces: Iterable[str]) -> Iterator[Delta]:
         held = ""
         for piece in pieces:
             held += piece
@@ -73,6 +80,9 @@ class ReplyReader:
         return [END_OF_TURN, *opening, *closing]
 
     def _cross(self, marker: str) -> None:
+        if self._call.rfind("<arg_value>") > self._call.rfind("</arg_value>"):
+            self._call += marker  # it is part of a value
+            return
         if marker == _CALL_END:  # a call that is cut off never gets here
             self._reply.tool_calls.append(parse_call(self._call, self._tools))
         self._section, self._call = "call" if marker == _CALL else "content", ""
@@ -97,9 +107,16 @@ def parse_call(text: str, tools: Sequence[Tool]) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _typed(value: str, schema: dict[str, Any]) -> Any:
-    kinds = str([option.get("type") for option in (schema, *schema.get("anyOf", ()))])
-    if "string" in kinds and not (value == "null" and "null" in kinds):
+def _allows(schema: Any, kind: str, value: Any) -> bool:
+    if not isinstance(schema, dict):
+        return False
+    options = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
+    listed = value in schema.get("enum", ()) or ("const" in schema and schema["const"] == value)
+    return listed or kind in str(schema.get("type")) or any(_allows(option, kind, value) for option in options)
+
+
+def _typed(value: str, schema: Any) -> Any:
+    if _allows(schema, "string", value) and not (value == "null" and _allows(schema, "null", None)):
         return value
     try:
         return json.loads(value)

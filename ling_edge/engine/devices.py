@@ -17,9 +17,16 @@ DEVICES = ("auto", "cpu", "cuda", "reference")
 _WORKING_BYTES = 2_000_000_000  # a prefill chunk's activations, the first latent caches and the CUDA graph
 
 
-def choose_backend(device: str, folder: ModelFolder, notify: Callable[[str], None]) -> Backend:
+def check_device(device: str, folder: ModelFolder | None = None) -> None:
+    """Without a folder, as far as that can be told before a download."""
     if device not in DEVICES:
         raise LingEdgeError(f"There is no device {device!r}. Choose one of {', '.join(DEVICES)}.")
+    if device == "cuda" and (obstacle := _cuda_obstacle(folder)):
+        raise LingEdgeError(f"CUDA cannot be used: {obstacle}. Use the device cpu instead.")
+
+
+def choose_backend(device: str, folder: ModelFolder, notify: Callable[[str], None]) -> Backend:
+    check_device(device, folder)
     if device == "reference":
         return ReferenceBackend()
     if device != "cpu":
@@ -28,15 +35,13 @@ def choose_backend(device: str, folder: ModelFolder, notify: Callable[[str], Non
             from ling_edge.kernels.cuda.backend import CudaBackend
 
             return CudaBackend(torch.device("cuda", torch.cuda.current_device()))
-        if device == "cuda":
-            raise LingEdgeError(f"CUDA cannot be used: {obstacle}. Use the device cpu instead.")
         notify(f"Running on the CPU: {obstacle}.")
     from ling_edge.kernels.cpu.backend import CpuBackend
 
     return CpuBackend()
 
 
-def _cuda_obstacle(folder: ModelFolder) -> str | None:
+def _cuda_obstacle(folder: ModelFolder | None) -> str | None:
     if not torch.version.cuda:
         return f"this build of torch ({torch.__version__}) has no CUDA support"
     if not torch.cuda.is_available():
@@ -48,6 +53,8 @@ def _cuda_obstacle(folder: ModelFolder) -> str | None:
         return "Triton is not installed"
     if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
         return "Triton needs a C compiler to launch kernels, and neither gcc nor clang is installed"
+    if folder is None:
+        return None
     free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     needed = _WORKING_BYTES + sum(folder.tensors[name].nbytes for name in folder.running_tensors())
     if needed > free:

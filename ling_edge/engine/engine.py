@@ -88,7 +88,12 @@ class Engine:
         return (self.model.logits(rows) for stream in streams for rows in stream.split(LOGIT_ROWS))
 
     def _checked(self, tokens: Iterable[int], room: int) -> list[int]:
-        ids, architecture = list(map(operator.index, tokens)), self.model.architecture
+        try:
+            ids, architecture = list(map(operator.index, tokens)), self.model.architecture
+        except TypeError:
+            raise LingEdgeError(
+                "Token ids must be a flat list of whole numbers. `encode` makes one from text."
+            ) from None
         if not ids:
             raise LingEdgeError("The prompt is empty. Give at least one token.")
         if len(ids) + room > architecture.context:

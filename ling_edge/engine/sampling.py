@@ -1,5 +1,7 @@
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -7,6 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ling_edge.errors import LingEdgeError
+
+_RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
+    "temperature": (Real, lambda value: 0 <= value < math.inf, "0 or more"),
+    "top_p": (Real, lambda value: 0 < value <= 1, "above 0 and at most 1"),
+    "top_k": (Integral, lambda value: value >= 0, "a whole number, or 0 for no limit"),
+    "seed": (Integral, lambda value: value >= 0, "a whole number from 0 up"),
+    "max_tokens": (Integral, lambda value: value >= 1, "a whole number from 1 up"),
+}
 
 
 @dataclass(frozen=True)
@@ -18,18 +28,15 @@ class Sampling:
     max_tokens: int = 32768  # Ling can loop without ever ending its turn
 
     def __post_init__(self) -> None:
-        for name, valid, wanted in (
-            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
-            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
-            ("top_k", self.top_k >= 0, "0 (no limit) or more"),
-            ("seed", self.seed is None or self.seed >= 0, "0 or more"),
-            ("max_tokens", self.max_tokens >= 1, "1 or more"),
-        ):
-            if not valid:
-                raise LingEdgeError(f"{name} is {getattr(self, name)}, and must be {wanted}.")
+        for name, (kind, in_range, wanted) in _RULES.items():
+            value = getattr(self, name)
+            if not ((isinstance(value, kind) and in_range(value)) or (name == "seed" and value is None)):
+                raise LingEdgeError(f"{name} is {value!r}, and must be {wanted}.")
 
     def updated(self, **options: Any) -> "Sampling":
         """With the options that are not None."""
+        if unknown := options.keys() - _RULES.keys():
+            raise LingEdgeError(f"There is no option {min(unknown)}. The options are {', '.join(_RULES)}.")
         return replace(self, **{name: value for name, value in options.items() if value is not None})
 
 

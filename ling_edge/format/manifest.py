@@ -34,7 +34,7 @@ class Manifest:
         if fields.get("format_version") != FORMAT_VERSION:
             raise LingEdgeError(
                 f"{folder} is in format version {fields.get('format_version')}, and this ling-edge reads version "
-                f"{FORMAT_VERSION}. Upgrade ling-edge."
+                f"{FORMAT_VERSION}. Use the ling-edge that wrote it, or quantize again."
             )
         known = {scheme.name: scheme for scheme in SCHEMES}
         try:

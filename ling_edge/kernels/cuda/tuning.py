@@ -8,8 +8,8 @@ Launch = dict[str, int]
 class Tuning(NamedTuple):
     """These fit the 99 KiB of shared memory that every supported card has."""
 
-    tall_matvec: Launch = dict(ROWS=16, WORDS=64, BATCH=3, num_warps=4)
-    short_matvec: Launch = dict(ROWS=8, WORDS=128, BATCH=8, num_warps=8)  # too few rows to fill the card otherwise
+    tall_matvec: Launch = dict(ROWS=16, WORDS=128, BATCH=3, num_warps=8)
+    short_matvec: Launch = dict(ROWS=8, WORDS=128, BATCH=4, num_warps=8)  # too few rows to fill the card otherwise
     gate_up: Launch = dict(ROWS=16, WORDS=64, BATCH=2, num_warps=8)
     down: Launch = dict(ROWS=8, WORDS=64, BATCH=8, num_warps=4)
     matmul: Launch = dict(TOKENS=128, ROWS=128, DEPTH=64, num_warps=8, num_stages=3)

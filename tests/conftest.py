@@ -22,6 +22,9 @@ from ling_edge.quant.source import locate
 from tests.backends import make_backend
 from tools.make_checkpoint import make_checkpoint
 
+# The real widths, in one layer of each kind.
+WIDE = dict(layer_group_size=2, first_k_dense_replace=1, num_nextn_predict_layers=0, num_experts=32, vocab_size=2304)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -34,11 +37,14 @@ def seeded_and_sandboxed(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """Shrunk random checkpoints in the publisher's layout. They are shared, so copy one before changing it."""
+    """Small random checkpoints in the publisher's layout. They are shared, so copy one before changing it."""
 
     @functools.cache
     def make(model="tiny", release="bf16"):
-        return make_checkpoint(tmp_path_factory.mktemp(f"{model}-{release}"), model, shrink=True, release=release)
+        out = tmp_path_factory.mktemp(f"{model}-{release}")
+        if model.startswith("wide-"):
+            return make_checkpoint(out, model.removeprefix("wide-"), layers=2, overrides=WIDE)
+        return make_checkpoint(out, model, shrink=True, release=release)
 
     return make
 

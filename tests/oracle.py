@@ -34,7 +34,7 @@ def published(source):
     return {name: tensor for shard in source.glob("*.safetensors") for name, tensor in load_file(shard).items()}
 
 
-@functools.cache
+@functools.lru_cache(maxsize=2)
 def transformers_model(source, quantized=None):
     weights = published(source) | dict(dequantized(ModelFolder(quantized)) if quantized else {})
     config = json.loads((source / "config.json").read_text())

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+from ling_edge.engine.graph import DecodeGraph
 from ling_edge.format.architecture import LATENT
 from ling_edge.format.folder import ModelFolder
 from ling_edge.kernels import reference
@@ -55,8 +56,10 @@ def test_lengths_and_chunks(checkpoint, quantized, backend, length, chunk):
 
 
 @every_backend
-@both_models
+@pytest.mark.parametrize("model", ["tiny", "flash", "wide-tiny", "wide-flash"])
 def test_each_block_on_the_oracles_inputs_and_routes(checkpoint, quantized, backend, model):
+    if model.startswith("wide") and backend == "triton" and not ON_GPU:
+        pytest.skip("too slow for the interpreter")
     ling, oracle = build(quantized(model), backend), transformers_model(checkpoint(model), quantized(model))
     device, state, x = ling.backend.device, State(ling.architecture, ling.backend), ling.embed(TOKENS[:21])
     rotation = oracle.model.rotary_emb(x, torch.arange(len(x))[None])
@@ -143,3 +146,16 @@ def test_a_committed_prefix_equals_single_steps_bit_for_bit(quantized, backend):
     ling.commit(drafted, kept)
     assert torch.equal(tentative[:kept], run(ling, [*range(50, 50 + kept)], chunk=1, state=stepped))
     assert torch.equal(run(ling, [7], state=drafted), run(ling, [7], state=stepped))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("model", ["tiny", "wide-flash"])
+def test_a_graph_of_overlapping_kernels_equals_plain_launches(quantized, model):
+    from ling_edge.kernels.cuda.backend import CudaBackend  # without the test backend's fills between kernels
+
+    ling = Ling(ModelFolder(quantized(model)), CudaBackend(torch.device("cuda")))
+    graph = DecodeGraph(ling, state := State(ling.architecture, ling.backend))
+    assert not state.position.any()
+    replayed = torch.cat([graph(ling.embed([token])).clone() for token in TOKENS * 4])
+    ling.backend.overlap = False
+    assert torch.equal(replayed, run(ling, TOKENS * 4, chunk=1))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from types import TracebackType
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 results = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -59,10 +59,12 @@ class Bars:
             return
         if self._bar is None or stage != self._stage:
             self._close()
-            columns = TextColumn(stage), BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("left")
+            estimate = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("left")
+            columns = (TextColumn(stage), *estimate) if total > 1 else (SpinnerColumn("line"), TextColumn(stage))
             self._bar = Progress(*columns, console=messages, transient=True, speed_estimate_period=300)
             self._bar.add_task(stage, total=total)
-            self._stage, self._due = stage, now + (_QUIET_SECONDS if messages.is_terminal else _LOG_SECONDS)
+            quiet = _QUIET_SECONDS if total > 1 else 0  # a single step reports nothing more until it is over
+            self._stage, self._due = stage, now + (quiet if messages.is_terminal else _LOG_SECONDS)
         task = self._bar.tasks[0]
         self._bar.update(task.id, completed=done)
         if now >= self._due and messages.is_terminal:

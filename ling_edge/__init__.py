@@ -38,4 +38,4 @@ def load(
 
     check_device(device)
     folder = ModelFolder(runnable_folder(path, notify, progress))
-    return Model(folder, choose_backend(device, folder, notify), progress)
+    return Model(folder, choose_backend(device, folder, notify, progress), progress)

@@ -1,7 +1,17 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 Progress = Callable[[str, int, int], None]
 """Told the stage of some long work, the units done, and the units in all."""
+
+COMPILING = "Preparing the kernels, which is slow only the first time"
+
+
+@contextmanager
+def single_step(progress: Progress, stage: str) -> Iterator[None]:
+    progress(stage, 0, 1)
+    yield
+    progress(stage, 1, 1)
 
 
 def no_progress(stage: str, done: int, total: int) -> None:

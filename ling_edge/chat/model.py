@@ -15,7 +15,7 @@ from ling_edge.engine.sampling import Sampler
 from ling_edge.format.folder import ModelFolder
 from ling_edge.kernels.interface import Backend
 from ling_edge.model.ling import Ling
-from ling_edge.progress import Progress, no_progress
+from ling_edge.progress import COMPILING, Progress, no_progress, single_step
 
 
 class Options(TypedDict, total=False):
@@ -45,6 +45,8 @@ class Model:
         self.folder = folder
         self.files = ChatFiles(folder.path, folder.config)
         self.engine = Engine(Ling(folder, backend, progress))
+        with single_step(progress, COMPILING):
+            self.engine.warm_up()
         self.device = backend.device.type
         self.token_bias = torch.zeros(folder.architecture.vocabulary, device=backend.device)
         self.token_bias[self.files.vocabulary.size :] = -torch.inf  # the head has rows that no token stands for

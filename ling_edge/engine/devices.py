@@ -12,6 +12,7 @@ from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
 from ling_edge.kernels.interface import Backend
 from ling_edge.kernels.reference import ReferenceBackend
+from ling_edge.progress import COMPILING, Progress, single_step
 
 DEVICES = ("auto", "cpu", "cuda", "reference")
 _WORKING_BYTES = 2_000_000_000  # a prefill chunk's activations, the first latent caches and the CUDA graph
@@ -25,7 +26,7 @@ def check_device(device: str, folder: ModelFolder | None = None) -> None:
         raise LingEdgeError(f"CUDA cannot be used: {obstacle}. Use the device cpu instead.")
 
 
-def choose_backend(device: str, folder: ModelFolder, notify: Callable[[str], None]) -> Backend:
+def choose_backend(device: str, folder: ModelFolder, notify: Callable[[str], None], progress: Progress) -> Backend:
     check_device(device, folder)
     if device == "reference":
         return ReferenceBackend()
@@ -36,8 +37,8 @@ def choose_backend(device: str, folder: ModelFolder, notify: Callable[[str], Non
 
             return CudaBackend(torch.device("cuda", torch.cuda.current_device()))
         notify(f"Running on the CPU: {obstacle}.")
-    from ling_edge.kernels.cpu.backend import CpuBackend
-
+    with single_step(progress, COMPILING):
+        from ling_edge.kernels.cpu.backend import CpuBackend
     return CpuBackend()
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ling_edge.engine.graph import DecodeGraph
 from ling_edge.engine.sampling import Sampler
 from ling_edge.errors import LingEdgeError
+from ling_edge.kernels.interface import DECODE_TOKENS
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import Snapshot, State
 from ling_edge.progress import Progress, no_progress
@@ -47,6 +48,13 @@ class Engine:
         self._saved: tuple[list[int], Snapshot] | None = None
         self._graph: DecodeGraph | None = None
         self._owner: Usage | None = None
+
+    def warm_up(self) -> None:
+        """Compiles a GPU's kernels now, so that the first reply neither stalls nor is timed with that."""
+        if self.model.backend.device.type == "cuda":
+            x = self.model.embed([0] * (DECODE_TOKENS + 1)).to(self.model.backend.device)
+            self.model.forward(x, self._state, advance=False)
+            self._graph = DecodeGraph(self.model, self._state)
 
     def generate(
         self,

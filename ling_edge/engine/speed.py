@@ -14,7 +14,7 @@ from ling_edge.engine.sampling import Sampler, Sampling
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.tensors import Kind
-from ling_edge.progress import Progress, no_progress
+from ling_edge.progress import Progress, no_progress, single_step
 
 _WARM_UP_TOKENS = 512  # enough to touch nearly every expert's pages
 _PROBE_BYTES = 1 << 30  # far more than any cache
@@ -81,9 +81,8 @@ def measure(
             f"{prompt_tokens:,} prompt tokens and {new_tokens:,} new ones do not fit the model's context of "
             f"{context:,}. Ask for fewer."
         )
-    progress("Warming up", 0, 1)
-    timed_run(engine, bias, min(_WARM_UP_TOKENS, context // 2), 4, 0, no_progress)
-    progress("Warming up", 1, 1)
+    with single_step(progress, "Warming up"):
+        timed_run(engine, bias, min(_WARM_UP_TOKENS, context // 2), 4, 0, no_progress)
     usage, traffic = timed_run(engine, bias, prompt_tokens, new_tokens, 1, progress), weight_bytes_per_token(folder)
     return Speed(
         device=torch.cuda.get_device_name(device)

@@ -39,6 +39,7 @@ def choose_backend(device: str, folder: ModelFolder, notify: Callable[[str], Non
         notify(f"Running on the CPU: {obstacle}.")
     with single_step(progress, COMPILING):
         from ling_edge.kernels.cpu.backend import CpuBackend
+    folder.page_in(progress)
     return CpuBackend()
 
 
@@ -57,7 +58,7 @@ def _cuda_obstacle(folder: ModelFolder | None) -> str | None:
     if folder is None:
         return None
     free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    needed = _WORKING_BYTES + sum(folder.tensors[name].nbytes for name in folder.running_tensors())
+    needed = _WORKING_BYTES + folder.running_bytes()
     if needed > free:
         return f"the model needs {decimal(needed)} of GPU memory, and {name} has {decimal(free)} free"
     return None

@@ -1,8 +1,11 @@
-"""Opens a model folder. Weights are memory-mapped, never read ahead or repacked."""
+"""Opens a model folder. Weights are memory-mapped, never copied or repacked."""
 
+import mmap
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -14,6 +17,7 @@ from ling_edge.format.json_file import read_json
 from ling_edge.format.manifest import Manifest
 from ling_edge.format.schemes import Matrix
 from ling_edge.format.tensors import Stored, stored_files
+from ling_edge.progress import Progress
 
 _REMEDY = "Copy or download the model's folder again, or quantize again."
 
@@ -39,6 +43,18 @@ class ModelFolder:
         """Those that a backend holds: all but the embedding and the MTP layers."""
         prefixes = ("head", "norm", *(f"layers.{layer}." for layer in range(self.architecture.layers)))
         return [name for name in self.tensors if name.startswith(prefixes)]
+
+    def running_bytes(self) -> int:
+        return sum(self.tensors[name].nbytes for name in self.running_tensors())
+
+    def page_in(self, progress: Progress) -> None:
+        """Touches the weights in order, if they fit in RAM. Page faults in the middle of a reply cost far more."""
+        done, total = 0, self.running_bytes()
+        if total < psutil.virtual_memory().available:
+            for tensor in map(self.tensors.__getitem__, self.running_tensors()):
+                tensor.view(torch.uint8).flatten()[:: mmap.PAGESIZE].max()
+                done += tensor.nbytes
+                progress("Reading the weights", done, total)
 
     def _map(self, file: Path, contents: list[Stored]) -> None:
         try:

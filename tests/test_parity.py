@@ -159,3 +159,11 @@ def test_a_graph_of_overlapping_kernels_equals_plain_launches(quantized, model):
     replayed = torch.cat([graph(ling.embed([token])).clone() for token in TOKENS * 4])
     ling.backend.overlap = False
     assert torch.equal(replayed, run(ling, TOKENS * 4, chunk=1))
+
+
+@every_backend
+def test_the_tentative_prefill_of_a_warm_up_leaves_no_trace(quantized, backend):
+    ling = build(quantized("miniature"), backend)
+    warmed = State(ling.architecture, ling.backend)
+    run(ling, [0] * 9, state=warmed, advance=False)
+    assert torch.equal(run(ling, [7], state=warmed), run(ling, [7]))

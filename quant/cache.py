@@ -30,15 +30,12 @@ def runnable_folder(name: str | Path, notify: Callable[[str], None], progress: P
     try:
         source, recipe = locate(name), Recipe()
     except Unreachable:
-        # The download may be long deleted, while its conversion still serves.
-        manifests = sorted(cache_root().glob(f"{_readable(str(name))}-*/{MANIFEST}"), key=os.path.getmtime)
-        for manifest in reversed(manifests):
-            if (label := str(read_json(manifest).get("source"))).startswith(
-                str(name) if "@" in str(name) else f"{name}@"
-            ):
-                notify(f"The hub cannot be reached, so this is the last conversion made: {label}.")
-                return manifest.parent
-        raise
+        last = _last_conversion(str(name))  # the download may be long deleted, while its conversion still serves
+        if last is None:
+            raise
+        folder, label = last
+        notify(f"The hub cannot be reached, so this is the last conversion made: {label}.")
+        return folder
     key = repr((source.revision, FORMAT_VERSION, recipe.experts.name, recipe.dense.name))
     cached = cache_root() / f"{_readable(source.label)}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     if (cached / MANIFEST).exists():
@@ -53,6 +50,17 @@ def runnable_folder(name: str | Path, notify: Callable[[str], None], progress: P
 
     quantize(source, cached, recipe, progress)
     return cached
+
+
+def _last_conversion(hub_id: str) -> tuple[Path, str] | None:
+    """Its folder, and the label of the revision that it was made from."""
+    prefix = hub_id if "@" in hub_id else f"{hub_id}@"
+    manifests = sorted(cache_root().glob(f"{_readable(hub_id)}-*/{MANIFEST}"), key=os.path.getmtime)
+    for manifest in reversed(manifests):
+        label = str(read_json(manifest).get("source"))
+        if label.startswith(prefix):
+            return manifest.parent, label
+    return None
 
 
 def _readable(label: str) -> str:

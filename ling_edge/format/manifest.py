@@ -1,7 +1,7 @@
 """The file that makes a folder a ling-edge model. It is written last, so a folder without it never loads."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ling_edge.errors import LingEdgeError
@@ -13,15 +13,27 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """What calibration read, and where it went."""
+
+    text: str  # "default", or the name of the user's file
+    tokens: int
+    routed: dict[str, list[int]]  # the tokens that reached each expert, by the name of its tensor
+
+
+@dataclass(frozen=True)
 class Manifest:
     source: str  # a hub id with its revision, or a folder's name
     release: str  # what the source held: bf16, fp8 or int4
     mtp_layers: int  # those really stored: transformers drops them, yet leaves them in the config
     schemes: dict[str, Scheme]  # of every packed tensor, by its name
+    method: str | None = None  # that rounded the int4 experts
+    calibration: Coverage | None = None
 
     def to_json(self) -> str:
         schemes = {name: scheme.name for name, scheme in self.schemes.items()}
-        return json.dumps({"format_version": FORMAT_VERSION} | vars(self) | {"schemes": schemes}, indent=1)
+        fields = vars(self) | {"schemes": schemes, "calibration": self.calibration and asdict(self.calibration)}
+        return json.dumps({"format_version": FORMAT_VERSION} | fields, indent=1)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -39,7 +51,8 @@ class Manifest:
         known = {scheme.name: scheme for scheme in SCHEMES}
         try:
             schemes = {name: known[scheme] for name, scheme in fields["schemes"].items()}
-            return cls(fields["source"], fields["release"], int(fields["mtp_layers"]), schemes)
+            rounding = fields.get("method"), Coverage(**fields["calibration"]) if fields.get("calibration") else None
+            return cls(fields["source"], fields["release"], int(fields["mtp_layers"]), schemes, *rounding)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise LingEdgeError(
                 f"{path} is damaged or from a newer ling-edge ({error}). Upgrade ling-edge, or quantize again."

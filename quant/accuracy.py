@@ -15,7 +15,7 @@ from ling_edge.quant.output import require_space
 from ling_edge.quant.reference import Reference
 from ling_edge.quant.source import Source
 
-DEFAULT_TEXT = Path(__file__).parent / "texts" / "evaluation.txt"
+DEFAULT_TEXT = Path(__file__).parent / "texts" / "evaluation" / "prose.txt"
 SEQUENCE_TOKENS = 512
 _BATCH_SEQUENCES = 64  # per pass of the reference over its weights; this bounds memory on long texts
 

@@ -1,9 +1,11 @@
 """The files beside the weights that turn conversations into tokens: tokenizer, template and sampling defaults."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ling_edge.chat.template import Template
+from ling_edge.chat.messages import checked_messages, map_strings
+from ling_edge.chat.template import Message, Template, Tool
 from ling_edge.chat.vocabulary import Vocabulary
 from ling_edge.engine.sampling import Sampling
 from ling_edge.errors import LingEdgeError
@@ -38,6 +40,13 @@ class ChatFiles:
         listed = [settings.get("eos_token_id") for settings in (config, generation)]
         flat = (token for entry in named + listed for token in (entry if isinstance(entry, list) else [entry]))
         self.stops = frozenset(token for token in flat if isinstance(token, int))
+
+    def encode_conversation(
+        self, messages: str | Sequence[Message], tools: Sequence[Tool], think: bool, open_reply: bool = True
+    ) -> list[int]:
+        """Role markers typed inside a message or a tool stay text."""
+        quoted, quoted_tools = map_strings((checked_messages(messages), tools), self.vocabulary.quote)
+        return self.vocabulary.encode(self.template.render(quoted, quoted_tools, think, open_reply))
 
 
 def _optional_json(path: Path) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ling_edge.chat.files import ChatFiles
-from ling_edge.chat.messages import checked_messages, map_strings
 from ling_edge.chat.reply import Delta, Reply, ReplyReader
 from ling_edge.chat.template import Message, Tool
 from ling_edge.engine.engine import LOGIT_ROWS, Engine, Usage
@@ -77,8 +76,7 @@ class Model:
         **options: Unpack[Options],
     ) -> ReplyStream:
         """Answers a conversation, or a single user message, piece by piece."""
-        messages, quoted_tools = map_strings((checked_messages(messages), tools), self.files.vocabulary.quote)
-        prompt, reply = self.encode(self.files.template.render(messages, quoted_tools, think)), Reply()
+        prompt, reply = self.files.encode_conversation(messages, tools, think), Reply()
         pieces = self._pieces(prompt, reply.usage, progress, options)
         return ReplyStream(reply, ReplyReader(reply, think, tools).read(pieces))
 

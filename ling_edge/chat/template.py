@@ -29,11 +29,11 @@ class Template:
         except TemplateError as error:
             raise LingEdgeError(f"The chat template is damaged ({error}). Download it again.") from None
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Tool], think: bool) -> str:
-        """The conversation, up to where the model starts its reply."""
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool], think: bool, open_reply: bool = True) -> str:
+        """The conversation, and with `open_reply` what follows it up to where the model starts its reply."""
         try:
             return self._template.render(
-                messages=messages, tools=tools or None, enable_thinking=think, add_generation_prompt=True
+                messages=messages, tools=tools or None, enable_thinking=think, add_generation_prompt=open_reply
             )
         except (TemplateError, TypeError) as error:
             raise LingEdgeError(f"The chat template cannot render these messages ({error}).") from None

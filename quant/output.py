@@ -1,9 +1,10 @@
-"""Guards the folder that `quantize` writes: no one else's files are touched, and half a model never loads."""
+"""Guards the folders that we write: no one else's files are touched, and half a model never loads."""
 
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,15 +14,27 @@ from ling_edge.chat.files import CHAT_FILES
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.manifest import MANIFEST, Manifest
 
-_UNFINISHED = f"{MANIFEST}.unfinished"  # its presence marks the other files as ours to overwrite
 _LOCK = "ling-edge.lock"
 _SPARE_BYTES = 32_000_000  # for headers and the tokenizer
 
 
-def _is_ours(name: str) -> bool:
-    return name in (_UNFINISHED, "config.json", *CHAT_FILES) or bool(
-        re.fullmatch(r"(ends|layer-\d+)\.safetensors", name)
-    )
+@dataclass(frozen=True)
+class Contents:
+    """The files of one kind of folder."""
+
+    seal: str  # nothing loads without it, so it appears last
+    weights: str  # a pattern for the names of the weight files
+
+    @property
+    def mark(self) -> str:
+        """The seal's name until then. Its presence marks the other files as ours to overwrite."""
+        return f"{self.seal}.unfinished"
+
+    def includes(self, name: str) -> bool:
+        return name in (self.mark, "config.json", "README.md", *CHAT_FILES) or bool(re.fullmatch(self.weights, name))
+
+
+_MODEL = Contents(MANIFEST, r"(ends|layer-\d+)\.safetensors")
 
 
 def _nearest_existing(path: Path) -> Path:
@@ -42,25 +55,35 @@ def require_space(*needs: tuple[Path, int]) -> None:
             )
 
 
-def leftovers(out: Path) -> list[Path]:
+def leftovers(out: Path, contents: Contents = _MODEL) -> list[Path]:
     """What an interrupted run left in `out`. A folder that holds anything else is refused."""
     if not out.exists():
         return []
     if not out.is_dir():
         raise LingEdgeError(f"{out} is a file. Choose a new or empty folder.")
     files = [path for path in sorted(out.iterdir()) if path.name != _LOCK]
-    if (out / MANIFEST).exists():
+    if (out / contents.seal).exists():
         raise LingEdgeError(f"{out} already holds a model. Delete it, or choose a new or empty folder.")
-    others = [path for path in files if not (_is_ours(path.name) and (out / _UNFINISHED).exists())]
+    others = [path for path in files if not (contents.includes(path.name) and (out / contents.mark).exists())]
     if others:
         raise LingEdgeError(f"{out} holds other files, such as {others[0].name}. Choose a new or empty folder.")
     return files
 
 
+def copy_chat_files(source: Path, out: Path) -> None:
+    for name in CHAT_FILES:
+        if (source / name).exists():
+            shutil.copyfile(source / name, out / name)
+
+
+def writing_model(out: Path, manifest: Manifest, size: int) -> AbstractContextManager[None]:
+    return writing(out, _MODEL, manifest.to_json(), size)
+
+
 @contextmanager
-def writing_model(out: Path, manifest: Manifest, size: int) -> Iterator[None]:
-    """The body writes the model's files. The manifest appears if it succeeds; if not, they are removed."""
-    leftovers(out)
+def writing(out: Path, contents: Contents, seal_text: str, size: int) -> Iterator[None]:
+    """The body writes the other files. The seal appears if it succeeds; if not, they are removed."""
+    leftovers(out, contents)
     created = not out.exists()
     out.mkdir(parents=True, exist_ok=True)
     try:
@@ -69,15 +92,15 @@ def writing_model(out: Path, manifest: Manifest, size: int) -> Iterator[None]:
         raise LingEdgeError(f"Another ling-edge is writing {out}. Wait for it to finish.") from None
     try:
         with lock:
-            _remove(leftovers(out))
+            _remove(leftovers(out, contents), contents.mark)
             require_space((out, size))
             try:
-                (out / _UNFINISHED).write_text(manifest.to_json(), encoding="utf-8")
+                (out / contents.mark).write_text(seal_text, encoding="utf-8")
                 yield
             except BaseException:
-                _remove([path for path in out.iterdir() if _is_ours(path.name)])
+                _remove([path for path in out.iterdir() if contents.includes(path.name)], contents.mark)
                 raise
-            (out / _UNFINISHED).replace(out / MANIFEST)
+            (out / contents.mark).replace(out / contents.seal)
     finally:
         (out / _LOCK).unlink(missing_ok=True)
         if created:
@@ -85,6 +108,6 @@ def writing_model(out: Path, manifest: Manifest, size: int) -> Iterator[None]:
                 out.rmdir()
 
 
-def _remove(files: list[Path]) -> None:
-    for path in sorted(files, key=lambda path: path.name == _UNFINISHED):  # the mark goes last
+def _remove(files: list[Path], mark: str) -> None:
+    for path in sorted(files, key=lambda path: path.name == mark):  # the mark goes last
         path.unlink()

@@ -13,7 +13,14 @@ from torch import Tensor
 from ling_edge.format.experts import PAGE
 from ling_edge.format.tensors import Shape
 
-_DTYPE_NAMES = {torch.uint8: "U8", torch.bfloat16: "BF16", torch.float32: "F32"}
+_DTYPE_NAMES = {
+    torch.uint8: "U8",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+}
 
 
 class Streamed(NamedTuple):
@@ -27,10 +34,11 @@ class Streamed(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def write_safetensors(path: Path, tensors: list[Streamed]) -> None:
+def write_safetensors(path: Path, tensors: list[Streamed], metadata: dict[str, str] | None = None) -> None:
     # The format allows no gaps, so those whose sizes are the roundest go first and keep their successors aligned.
     tensors = sorted(tensors, key=lambda tensor: -math.gcd(tensor.size, PAGE))
-    entries, offset = {}, 0
+    entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    offset = 0
     for tensor in tensors:
         span = [offset, offset + tensor.size]
         entries[tensor.name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}

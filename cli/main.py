@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from ling_edge.cli import bench, chat, demo, evaluate, quantize
+from ling_edge.cli import bench, chat, demo, evaluate, export, quantize
 from ling_edge.cli.display import show_error
 from ling_edge.errors import LingEdgeError
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command("chat")(chat.chat)
 app.command("quantize")(quantize.quantize)
+app.command("export")(export.export)
 app.command("eval")(evaluate.evaluate)
 app.command("bench")(bench.bench)
 app.command("demo")(demo.demo)

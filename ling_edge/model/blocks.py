@@ -1,11 +1,16 @@
 """The three residual blocks that Ling's layers are made of. Each takes and returns the stream [T, D]."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ling_edge.kernels.interface import Backend, ExpertBank, KdaWeights, MlaWeights, Mlp, Router
 from ling_edge.model.loader import Loader
 from ling_edge.model.state import State
+
+Observer = Callable[[Tensor, Tensor | None], None]
+"""Told each layer's output stream [T, D], and the experts that it chose [T, R] if it has any."""
 
 
 class Kda:
@@ -69,6 +74,9 @@ class FeedForward:
                 ExpertBank(load.tensor("experts"), slots, layout, a.expert_limit(layer)),
             )
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, observe: Observer | None = None) -> Tensor:
         routes = self.backend.route(x, self.norm, *self.routing) if self.routing else None
-        return self.backend.feed_forward(x, self.norm, self.mlp, routes)
+        x = self.backend.feed_forward(x, self.norm, self.mlp, routes)
+        if observe:
+            observe(x, routes.experts if routes else None)
+        return x

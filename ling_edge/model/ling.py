@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ling_edge.format.folder import ModelFolder
 from ling_edge.kernels.interface import Backend
-from ling_edge.model.blocks import FeedForward, Kda, Mla
+from ling_edge.model.blocks import FeedForward, Kda, Mla, Observer
 from ling_edge.model.loader import Loader
 from ling_edge.model.state import State
 from ling_edge.progress import Progress, no_progress
@@ -29,10 +29,10 @@ class Ling:
         """[T, D], on the host."""
         return self.embedding[list(tokens)].float()
 
-    def forward(self, x: Tensor, state: State, advance: bool = True) -> Tensor:
+    def forward(self, x: Tensor, state: State, advance: bool = True, observe: Observer | None = None) -> Tensor:
         """From embeddings to the last layer's stream. Without `advance` the pass is tentative: see `commit`."""
         for attention, feed_forward in self.layers:
-            x = feed_forward(attention(x, state, advance))
+            x = feed_forward(attention(x, state, advance), observe)
         if advance:
             state.position += len(x)
         return x

@@ -37,7 +37,7 @@ def demo(device: DeviceOption = Device.auto) -> None:
         results.rule("ling-edge eval")
         model = ling_edge.load(folder, device, notify=notify)
         evaluate(
-            str(folder), str(ling_edge.MINIATURE), ling_edge.MINIATURE / "held_out.txt", device=Device(model.device)
+            [str(folder)], str(ling_edge.MINIATURE), ling_edge.MINIATURE / "held_out.txt", device=Device(model.device)
         )
         results.rule("ling-edge chat")
         conversation: list[dict[str, Any]] = []

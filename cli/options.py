@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import json
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,19 +25,30 @@ JsonOption = Annotated[Path | None, typer.Option("--json", metavar="FILE", help=
 
 
 def check_json_target(path: Path | None) -> None:
+    _check_target("--json", path, _holds_results)
+
+
+def check_html_target(path: Path | None) -> None:
+    _check_target("--html", path, lambda start: b'<meta name="generator" content="ling-edge eval">' in start)
+
+
+def _check_target(option: str, path: Path | None, is_ours: Callable[[bytes], bool]) -> None:
     """Before the work, so that a slip in the path neither wastes it nor replaces a file of another kind."""
     if path is None:
         return
     if path.is_dir() or not path.parent.is_dir():
-        raise LingEdgeError(f"--json {path} cannot be written. Name a file in a folder that exists.")
-    if path.is_file() and path.stat().st_size and not _holds_results(path):
-        raise LingEdgeError(f"--json {path} would replace a file that is not an earlier result. Choose another name.")
-
-
-def _holds_results(path: Path) -> bool:
+        raise LingEdgeError(f"{option} {path} cannot be written. Name a file in a folder that exists.")
+    if not path.is_file():
+        return
     with path.open("rb") as file:
-        start = file.read(4096)
-    return start.startswith(b'{\n  "model":') and (b'"kl_mean":' in start or b'"decode_tokens_per_second":' in start)
+        start = file.read(4096).replace(b"\r\n", b"\n")
+    if start and not is_ours(start):
+        raise LingEdgeError(f"{option} {path} would replace a file that is not an earlier result. Choose another name.")
+
+
+def _holds_results(start: bytes) -> bool:
+    opens = start.startswith((b'{\n  "model":', b'{\n  "models":'))
+    return opens and (b'"kl_mean":' in start or b'"decode_tokens_per_second":' in start)
 
 
 def write_json(path: Path | None, results: dict[str, Any]) -> None:

@@ -1,108 +1,186 @@
-"""What quantizing cost: a model's next-token distributions against its reference's, over a text."""
+"""What quantizing cost: models' next-token distributions against their reference's, over a text."""
 
-from dataclasses import dataclass
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor
+import transformers
 
-from ling_edge.chat.model import Model
+from ling_edge.chat.files import ChatFiles
+from ling_edge.engine.devices import check_device, choose_backend
 from ling_edge.errors import LingEdgeError
+from ling_edge.format.folder import ModelFolder
+from ling_edge.format.manifest import Manifest
+from ling_edge.model.ling import Ling
 from ling_edge.progress import Progress, no_progress
+from ling_edge.quant.cache import runnable_folder
 from ling_edge.quant.checkpoint import Checkpoint
 from ling_edge.quant.output import require_space
+from ling_edge.quant.passages import Passage, Text, cut_passages
 from ling_edge.quant.reference import Reference
+from ling_edge.quant.reference_cache import cached
+from ling_edge.quant.report import ModelReport, Report, Tally, weight_bytes
 from ling_edge.quant.source import Source
+from ling_edge.quant.trace import SAMPLE_STRIDE, Head, Scores, Trace, score, trace_model
 
-DEFAULT_TEXT = Path(__file__).parent / "texts" / "evaluation" / "prose.txt"
-SEQUENCE_TOKENS = 512
-_BATCH_SEQUENCES = 64  # per pass of the reference over its weights; this bounds memory on long texts
+SHORT_TOKENS = 2048
+_BATCH_TOKENS = 24_576  # per pass of the reference over its weights; this bounds memory on long texts
+_REFERENCE_GPU_BYTES = 7_000_000_000  # a batch in one layer, or two heads, at flash's widths
+_CACHE_VERSION = 1  # to be raised when the meaning of a Trace or of Scores changes
+_SAME_IN_BOTH = ("vocabulary", "hidden", "layers", "dense_layers", "experts", "experts_per_token")
+
+Notify = Callable[[str], None]
 
 
-@dataclass(frozen=True)
-class Report:
-    model: str
-    reference: str
-    reference_release: str  # bf16, or the fp8 or int4 of a release that is itself quantized
+def _silent(notice: str) -> None:
+    pass
+
+
+@dataclass
+class _Subject:
+    """A model under test. Its weights are in memory only while it runs."""
+
+    name: str
+    path: Path
     device: str
-    tokens: int  # that were scored
-    kl_mean: float
-    kl_median: float
-    kl_p90: float
-    kl_p99: float
-    kl_max: float
-    top1_agreement: float
-    perplexity: float
-    reference_perplexity: float
-
-
-def compare(logits: Tensor, reference_logits: Tensor, targets: Tensor) -> Tensor:
-    """Per token [T, 4]: KL(reference || model), whether the best tokens agree, and each side's loss."""
-    ours, theirs = logits.log_softmax(-1), reference_logits.log_softmax(-1)
-    divergence = (theirs.exp() * (theirs - ours)).sum(-1).clamp_min(0)
-    losses = (-side.gather(1, targets[:, None])[:, 0] for side in (ours, theirs))
-    return torch.stack([divergence, (ours.argmax(-1) == theirs.argmax(-1)).float(), *losses], dim=1)
+    batches: list[Scores] = field(default_factory=list)
 
 
 def evaluate(
-    model: Model,
+    models: Sequence[str | Path],
     source: Source,
-    text: str,
+    text: Text | None = None,
+    *,
     max_tokens: int | None = None,
+    noise_floor: bool = True,
+    device: str = "auto",
+    notify: Notify = _silent,
     progress: Progress = no_progress,
 ) -> Report:
-    tokens = model.encode(text)[:max_tokens]
-    if len(tokens) < 2:
-        raise LingEdgeError("The text has fewer than two tokens, so there is nothing to predict. Give a longer one.")
-    # Each window is read from a fresh state, and holds one more token than it feeds: the last target.
-    length = min(SEQUENCE_TOKENS, model.folder.architecture.context)
-    windows = [tokens[start : start + length + 1] for start in range(0, len(tokens) - 1, length)]
-    checkpoint = _matching_checkpoint(model, source, progress)
-    reference, scores = Reference(checkpoint, model.engine.model.backend.device), []
-    for first in range(0, len(windows), _BATCH_SEQUENCES):
-        scores += _score(model, reference, windows[first : first + _BATCH_SEQUENCES], progress)
-    divergence, agreement, loss, reference_loss = torch.cat(scores).double().numpy().T
-    if not np.isfinite(divergence).all():
-        raise LingEdgeError("The model's scores are NaN or infinite, so its files are damaged. Quantize again.")
-    median, p90, p99, largest = np.percentile(divergence, [50, 90, 99, 100]).tolist()
-    return Report(
-        model=model.folder.path.resolve().name,
-        reference=source.label,
-        reference_release=checkpoint.release,
-        device=model.device,
-        tokens=len(divergence),
-        kl_mean=float(divergence.mean()),
-        kl_median=median,
-        kl_p90=p90,
-        kl_p99=p99,
-        kl_max=largest,
-        top1_agreement=float(agreement.mean()),
-        perplexity=float(np.exp(loss.mean())),
-        reference_perplexity=float(np.exp(reference_loss.mean())),
+    """`models` are whatever `ling_edge.load` takes. Without `text`, the default one is read."""
+    check_device(device)
+    text, subjects = text or Text.read(), _subjects(models, source, device, notify, progress)
+    require_space(source.download)
+    checkpoint = Checkpoint(source.fetch(progress))
+    architecture, files = checkpoint.architecture, ChatFiles(checkpoint.folder, checkpoint.config)
+    passages, floors = cut_passages(text, files, architecture.context, max_tokens), []
+    reference_device, notify = _reference_device(device), functools.cache(notify)  # say each thing once
+    for batch in _batches(passages):
+        yardstick = _Yardstick(checkpoint, source.revision, reference_device, batch, progress)
+        for subject in subjects:
+            subject.batches.append(_run(subject, yardstick, notify, progress))
+        if noise_floor:
+            floors.append(yardstick.noise_floor())
+        del yardstick  # before the next is made
+    tally, scores = Tally(architecture, passages), [Scores.join(subject.batches) for subject in subjects]
+    reports = [_model_report(subject, tally, own, scores[0]) for subject, own in zip(subjects, scores, strict=True)]
+    floor = tally.measurement(Scores.join(floors)) if floors else None
+    return Report(reports, source.label, checkpoint.release, text.name, floor)
+
+
+def short_report(
+    model: Path, source: Source, device: str = "auto", notify: Notify = _silent, progress: Progress = no_progress
+) -> Report:
+    """The start of each domain of the default text, with no noise floor."""
+    return evaluate(
+        [model], source, max_tokens=SHORT_TOKENS, noise_floor=False, device=device, notify=notify, progress=progress
     )
 
 
-def _matching_checkpoint(model: Model, source: Source, progress: Progress) -> Checkpoint:
-    ours, theirs = model.folder.architecture, source.architecture
-    for name in ("vocabulary", "hidden", "layers", "experts"):
-        if getattr(ours, name) != getattr(theirs, name):
-            raise LingEdgeError(
-                f"{source.label} is a different model ({name}: {getattr(theirs, name)}, against {getattr(ours, name)})."
-                f" Give the checkpoint that this one was made from, {model.folder.manifest.source}."
-            )
-    require_space(source.download)
-    return Checkpoint(source.fetch(progress))
+class _Yardstick:
+    """The reference's results over one batch."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, revision: str, device: torch.device, batch: list[Passage], progress: Progress
+    ) -> None:
+        self.inputs = [passage.inputs for passage in batch]
+        self._checkpoint, self._device, self._progress = checkpoint, device, progress
+        self._targets = torch.tensor([token for passage in batch for token in passage.targets])
+        tokens = [passage.tokens for passage in batch]
+        self._key = _CACHE_VERSION, SAMPLE_STRIDE, transformers.__version__, revision, tokens
+        reference = Reference(checkpoint, device)
+        self._trace = Trace(**cached(("trace", self._key), lambda: reference.trace(self.inputs, progress)._asdict()))
+        self._head = reference.head()
+
+    def score(self, name: str, trace: Trace, head: Head) -> Scores:
+        architecture = self._checkpoint.architecture
+        scores = score(architecture, (trace, head), (self._trace, self._head), self._targets, self._progress)
+        if not all(values.isfinite().all() for values in scores):
+            raise LingEdgeError(f"The scores of {name} are NaN or infinite, so its files are damaged. Replace them.")
+        return scores
+
+    def noise_floor(self) -> Scores:
+        def compute() -> dict[str, torch.Tensor]:
+            rounded = Reference(self._checkpoint, self._device, torch.bfloat16)
+            return self.score("the reference", rounded.trace(self.inputs, self._progress), rounded.head())._asdict()
+
+        return Scores(**cached(("noise floor", self._key), compute))
 
 
-def _score(model: Model, reference: Reference, windows: list[list[int]], progress: Progress) -> list[Tensor]:
-    states, head, scores = reference.final_states([window[:-1] for window in windows], progress), reference.head(), []
-    for done, (window, state) in enumerate(zip(windows, states, strict=True)):
-        progress("Running the quantized model", done, len(windows))
-        targets, start = torch.tensor(window[1:], device=head.device), 0
-        for logits in model.engine.logits(window[:-1]):
-            rows = slice(start, start + len(logits))
-            scores.append(compare(logits, state[rows] @ head.T, targets[rows]).cpu())
-            start = rows.stop
-    progress("Running the quantized model", len(windows), len(windows))
-    return scores
+def _subjects(
+    models: Sequence[str | Path], source: Source, device: str, notify: Notify, progress: Progress
+) -> list[_Subject]:
+    """Every model is checked before the long work begins."""
+    subjects, seen, theirs = [], Counter[str](), source.architecture
+    for model in models:
+        folder = ModelFolder(runnable_folder(model, notify, progress))
+        ours, name = folder.architecture, folder.path.resolve().name
+        for size in _SAME_IN_BOTH:
+            if getattr(ours, size) != getattr(theirs, size):
+                raise LingEdgeError(
+                    f"{source.label} is a different model ({size}: {getattr(theirs, size)}, against "
+                    f"{getattr(ours, size)}). Give the checkpoint that {name} was made from, {folder.manifest.source}."
+                )
+        check_device(device, folder)
+        seen[name] += 1
+        subjects.append(_Subject(name if seen[name] == 1 else f"{name} ({seen[name]})", folder.path, device))
+    return subjects
+
+
+def _reference_device(device: str) -> torch.device:
+    """It holds one layer at a time, so it can use a GPU that the model does not fit."""
+    if device not in ("auto", "cuda"):
+        return torch.device("cpu")
+    try:
+        check_device("cuda")
+    except LingEdgeError:
+        return torch.device("cpu")
+    return torch.device("cuda" if device == "cuda" or torch.cuda.mem_get_info()[0] > _REFERENCE_GPU_BYTES else "cpu")
+
+
+def _batches(passages: list[Passage]) -> Iterator[list[Passage]]:
+    batch, size = list[Passage](), 0
+    for passage in passages:
+        # Every sequence has a sampled token, which holds as much as a stride of others.
+        weight = max(len(passage.targets), SAMPLE_STRIDE)
+        if batch and size + weight > _BATCH_TOKENS:
+            yield batch
+            batch, size = [], 0
+        batch.append(passage)
+        size += weight
+    yield batch
+
+
+def _run(subject: _Subject, yardstick: _Yardstick, notify: Notify, progress: Progress) -> Scores:
+    folder = ModelFolder(subject.path)
+    model = Ling(folder, choose_backend(subject.device, folder, notify, progress), progress)
+    if subject.device == "auto":
+        subject.device = model.backend.device.type
+    trace = trace_model(model, yardstick.inputs, "Running the quantized model", progress)
+    return yardstick.score(subject.name, trace, lambda states: model.logits(states.to(model.backend.device)))
+
+
+def _model_report(subject: _Subject, tally: Tally, scores: Scores, first: Scores) -> ModelReport:
+    manifest = Manifest.read(subject.path)
+    return ModelReport(
+        model=subject.name,
+        device=subject.device,
+        method=manifest.method,
+        weight_bytes=weight_bytes(subject.path),
+        measurement=tally.measurement(scores),
+        kl_over_first=tally.kl_ratio(scores, first),
+        calibration=tally.calibration(manifest.calibration, scores) if manifest.calibration else None,
+    )

@@ -1,15 +1,19 @@
 """The yardstick: transformers' own BailingHybrid modules on a release's weights, one layer in memory at a time.
 
-It computes in float32. In bfloat16 its own rounding would be counted as the quantized model's error.
+Models are measured against it in float32. In bfloat16, as Ling is usually served, it has an error of its own: the noise
+floor.
 """
 
 import re
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from accelerate import init_empty_weights
 from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.models.bailing_hybrid import modeling_bailing_hybrid as bailing
 from transformers.models.bailing_hybrid.configuration_bailing_hybrid import BailingHybridConfig
 from transformers.utils import logging
@@ -17,8 +21,14 @@ from transformers.utils import logging
 from ling_edge.format.architecture import HEAD
 from ling_edge.progress import Progress
 from ling_edge.quant.checkpoint import Checkpoint
+from ling_edge.quant.trace import Head, Trace, sampled_rows
 
-_KDA_CHUNK = 16  # its memory and time grow with this, and its default of 64 takes gigabytes
+# KDA's memory and arithmetic grow with its chunk, whose default of 64 takes gigabytes. A GPU wants few launches.
+_KDA_CHUNK = {"cpu": 4, "cuda": 16}
+# torch's default for float32 is MKL, which leaves AVX-512 unused on AMD's processors and takes twice as long there.
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_NATIVE_BF16 = _ONEDNN and hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("avx512_bf16")
+_ALWAYS_FLOAT32 = bailing.BailingHybridPreTrainedModel._keep_in_fp32_modules_strict
 _PUBLISHED_NAMES = {"self_attn.": "attention.", "forget_gate.": "", "e_score_correction_bias": "expert_bias"}
 
 
@@ -43,41 +53,86 @@ class _OnDemand:
         return self._read(int(expert))
 
 
+def _multiplied_in_float32(operand: Tensor) -> bool:
+    return operand.is_cpu and not (operand.dtype == torch.bfloat16 and _NATIVE_BF16)
+
+
+def _widened(operand: Tensor) -> Tensor:
+    return operand.float().to_mkldnn() if _ONEDNN and not operand.is_mkldnn else operand.float()
+
+
+class _FastCpuProducts(TorchFunctionMode):
+    """Changes which routine multiplies, and so only the order of float32 sums.
+
+    Without instructions for bfloat16, torch's products in it are many times slower than in float32. Those instructions
+    sum in float32 and round the result, so doing that by hand is the same arithmetic.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and _multiplied_in_float32(args[0]):
+            return func(_widened(args[0]), _widened(args[1])).to_dense().to(args[0].dtype)  # Ling has no biases
+        if func is F.scaled_dot_product_attention and _multiplied_in_float32(args[0]):
+            return func(*(operand.float() for operand in args), **kwargs).to(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
 class Reference:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self._checkpoint, self._device = checkpoint, device
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        self._checkpoint, self._device, self._dtype = checkpoint, device, dtype
         self._config = transformers_config(checkpoint)
 
     @torch.inference_mode()
-    def final_states(self, sequences: list[list[int]], progress: Progress) -> list[Tensor]:
-        """What the head sees for each sequence, [tokens, hidden]."""
+    def trace(self, sequences: list[list[int]], progress: Progress) -> Trace:
         logging.set_verbosity_error()  # it advises installing fused kernels, which a reference is better without
         config, lengths = self._config, [len(sequence) for sequence in sequences]
+        stage = "Running the reference" + (" in bf16, for the noise floor" if self._dtype == torch.bfloat16 else "")
+        trace, sampled = Trace.empty(self._checkpoint.architecture, lengths), sampled_rows(lengths)
         tokens = [token for sequence in sequences for token in sequence]
-        stream = self._checkpoint.weights("model.word_embeddings.weight")[tokens].to(self._device, torch.float32)
-        rotary = bailing.BailingHybridRotaryEmbedding(config)
+        stream = self._checkpoint.weights("model.word_embeddings.weight")[tokens].to(self._device, self._dtype)
         for index in range(config.num_hidden_layers):
-            progress("Running the reference", index, config.num_hidden_layers)
-            layer = self._load_layer(index)
+            progress(stage, index, config.num_hidden_layers)
+            self._run_layer(index, stream, lengths, trace.routes[index])
+            trace.streams[index] = stream[sampled]
+        progress(stage, config.num_hidden_layers, config.num_hidden_layers)
+        norm = bailing.BailingHybridRMSNorm(config.hidden_size, config.rms_norm_eps)
+        set_module_tensor_to_device(norm, "weight", self._device, self._read("model.norm.weight"), self._dtype)
+        trace.states.copy_(norm(stream))
+        return trace
+
+    def head(self) -> Head:
+        """It holds the head's weights, 1.6 GB in flash, for as long as it is kept."""
+        weights = self._read("lm_head.weight")
+        if _multiplied_in_float32(weights):
+            weights = _widened(weights)  # once, rather than for each few rows
+
+        def logits(states: Tensor) -> Tensor:
+            with _FastCpuProducts():
+                return F.linear(states.to(self._device, self._dtype), weights).float()
+
+        return logits
+
+    def _run_layer(self, index: int, stream: Tensor, lengths: list[int], routes: Tensor) -> None:
+        """Updates `stream`, and fills in `routes`."""
+        layer, rotary = self._load_layer(index), bailing.BailingHybridRotaryEmbedding(self._config)
+
+        def record(router: nn.Module, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+            routes.copy_(outputs[2])
+
+        if self._checkpoint.architecture.is_moe(index):
+            layer.get_submodule("mlp.gate").register_forward_hook(record)
+        with _FastCpuProducts():
             for sequence in stream.split(lengths):
                 x = layer.input_layernorm(sequence[None])
                 if layer.block_type == "linear_attention":
-                    sequence += layer.self_attn(x, chunk_size=_KDA_CHUNK)[0]
+                    sequence += layer.self_attn(x, chunk_size=_KDA_CHUNK[self._device.type])[0]
                 else:
                     positions = torch.arange(len(sequence), device=self._device)[None]
                     sequence += layer.self_attn(x, rotary(x, positions), attention_mask=None)[0][0]
             stream += layer.mlp(layer.post_attention_layernorm(stream))  # all at once, so an expert is read once
-        progress("Running the reference", config.num_hidden_layers, config.num_hidden_layers)
-        norm = bailing.BailingHybridRMSNorm(config.hidden_size, config.rms_norm_eps)
-        set_module_tensor_to_device(norm, "weight", self._device, self._read("model.norm.weight"))
-        return list(norm(stream).split(lengths))
 
-    def head(self) -> Tensor:
-        return self._read("lm_head.weight")
-
-    def _read(self, *names: str) -> Tensor:
+    def _read(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:
         parts = [self._checkpoint.weights(name).to(self._device) for name in names]
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).float()
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(dtype or self._dtype)
 
     def _load_layer(self, index: int) -> bailing.BailingHybridDecoderLayer:
         prefix = f"model.layers.{index}."
@@ -90,8 +145,9 @@ class Reference:
             if layer.block_type == "full_attention":
                 published = published.replace("o_proj", "dense")
             joined = [published.replace("conv1d", f"{letter}_conv1d") for letter in "qkv"]
-            value = self._read(*joined) if "conv1d" in name else self._read(published)
-            set_module_tensor_to_device(layer, name, self._device, value, clear_cache=False)
+            dtype = torch.float32 if any(part in name for part in _ALWAYS_FLOAT32) else self._dtype
+            value = self._read(*(joined if "conv1d" in name else [published]), dtype=dtype)
+            set_module_tensor_to_device(layer, name, self._device, value, dtype, clear_cache=False)
         return layer
 
     def _attach_experts(self, experts: nn.Module, prefix: str) -> None:

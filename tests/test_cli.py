@@ -90,7 +90,8 @@ def test_eval_reads_a_windows_file_like_a_clean_one(quantized, tmp_path):
     assert "KL divergence" in clean.out
     assert report("\ufeffHello\r\n你好\r\n".encode()).out == clean.out
     assert "Save it as UTF-8" in report("Hello".encode("utf-16")).err
-    assert "fewer than two tokens" in report(b"").err
+    assert "is empty" in report(b"").err
+    assert "fewer than two tokens" in report(b"a").err
 
 
 def test_bench(quantized, tmp_path):

@@ -1,0 +1,123 @@
+"""What is kept of a pass over some sequences, and how far one such pass is from another.
+
+Shapes: T tokens in all, P of them sampled, L layers, D hidden size, E experts, R routes per token, V vocabulary.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ling_edge.engine.engine import LOGIT_ROWS
+from ling_edge.format.architecture import Architecture
+from ling_edge.model.ling import Ling
+from ling_edge.model.state import State
+from ling_edge.progress import Progress
+
+SAMPLE_STRIDE = 32  # every layer's stream at every token would take 430 KB a token at flash's size
+TOP = 5
+
+Head = Callable[[Tensor], Tensor]
+"""From rows of a trace's `states` to their logits."""
+
+
+class Trace(NamedTuple):
+    states: Tensor  # [T, D]: the head's input
+    streams: Tensor  # [L, P, D]: each layer's output at the sampled tokens
+    routes: Tensor  # int16 [L, T, R], and zero in dense layers
+
+    @classmethod
+    def empty(cls, architecture: Architecture, lengths: Sequence[int]) -> "Trace":
+        a, tokens = architecture, sum(lengths)
+        return cls(
+            torch.empty(tokens, a.hidden),
+            torch.empty(a.layers, len(sampled_rows(lengths)), a.hidden),
+            torch.zeros(a.layers, tokens, a.experts_per_token, dtype=torch.int16),
+        )
+
+
+class Scores(NamedTuple):
+    """Those of successive batches join along the first axis."""
+
+    kl: Tensor  # [T]
+    top1: Tensor  # [T]
+    top5: Tensor  # [T]
+    loss: Tensor  # [T]
+    reference_loss: Tensor  # [T]
+    routes: Tensor  # [T]: the share of the reference's routes that were taken, over the layers with experts
+    layer_routes: Tensor  # [batches, L]: that share by layer, summed over the tokens
+    stream_error: Tensor  # [P, L]
+    routed: Tensor  # [batches, L, E]: the tokens that the reference sent to each expert
+
+    @classmethod
+    def join(cls, batches: Sequence["Scores"]) -> "Scores":
+        return cls(*map(torch.cat, zip(*batches, strict=True)))
+
+
+def sampled_rows(lengths: Sequence[int]) -> list[int]:
+    """Counted back from each sequence's end, since its first token's stream is not typical."""
+    ends = zip(lengths, accumulate(lengths), strict=True)
+    return [row for length, end in ends for row in range(end - 1, end - 1 - length, -SAMPLE_STRIDE)]
+
+
+def trace_model(model: Ling, sequences: list[list[int]], stage: str, progress: Progress) -> Trace:
+    """Each sequence is read from a fresh state, in one pass of the kernels that read a prompt."""
+    trace = Trace.empty(model.architecture, [len(sequence) for sequence in sequences])
+    state, layers = State(model.architecture, model.backend), list[tuple[Tensor, Tensor | None]]()
+    row = sample = 0
+    for sequence in sequences:
+        progress(stage, row, len(trace.states))
+        rows, sampled = slice(row, row + len(sequence)), sampled_rows([len(sequence)])
+        state.reset()
+        state.reserve(len(sequence))
+        layers.clear()
+        x = model.embed(sequence).to(model.backend.device)
+        trace.states[rows] = model.forward(x, state, observe=lambda stream, experts: layers.append((stream, experts)))
+        for layer, (stream, experts) in enumerate(layers):
+            trace.streams[layer, sample : sample + len(sampled)] = stream[sampled]
+            if experts is not None:
+                trace.routes[layer, rows] = experts
+        row, sample = rows.stop, sample + len(sampled)
+    progress(stage, row, row)
+    return trace
+
+
+def compare_logits(logits: Tensor, reference_logits: Tensor, targets: Tensor) -> Tensor:
+    """[5, T]: KL(reference || model), whether the best tokens agree, the top five's overlap, and each side's loss."""
+    ours, theirs = logits.log_softmax(-1), reference_logits.log_softmax(-1)
+    divergence = (theirs - ours).mul_(theirs.exp()).sum(-1).clamp_min(0)
+    our_top, their_top = (side.topk(TOP).indices for side in (ours, theirs))
+    losses = (-side.gather(1, targets[:, None])[:, 0] for side in (ours, theirs))
+    return torch.stack([divergence, (our_top[:, 0] == their_top[:, 0]).float(), _overlap(our_top, their_top), *losses])
+
+
+def score(
+    architecture: Architecture,
+    ours: tuple[Trace, Head],
+    theirs: tuple[Trace, Head],
+    targets: Tensor,
+    progress: Progress,
+) -> Scores:
+    (trace, head), (reference, reference_head), stage = ours, theirs, "Comparing the predictions"
+    by_token = torch.empty(5, len(targets))
+    for start in range(0, len(targets), LOGIT_ROWS):
+        progress(stage, start, len(targets))
+        rows = slice(start, start + LOGIT_ROWS)
+        expected = reference_head(reference.states[rows])
+        logits = head(trace.states[rows]).to(expected.device)
+        by_token[:, rows] = compare_logits(logits, expected, targets[rows].to(expected.device))
+    progress(stage, len(targets), len(targets))
+    shared = torch.stack([_overlap(*routes) for routes in zip(trace.routes, reference.routes, strict=True)])  # [L, T]
+    moe = [layer for layer in range(architecture.layers) if architecture.is_moe(layer)]
+    error = (trace.streams - reference.streams).norm(dim=-1) / reference.streams.norm(dim=-1).clamp_min(1e-30)
+    routed = torch.stack([routes.flatten().bincount(minlength=architecture.experts) for routes in reference.routes])
+    kl, top1, top5, loss, reference_loss = by_token
+    routes = shared[moe or slice(None)].mean(0)
+    return Scores(kl, top1, top5, loss, reference_loss, routes, shared.sum(1)[None], error.T, routed[None])
+
+
+def _overlap(ours: Tensor, theirs: Tensor) -> Tensor:
+    """The share of each row of `theirs` that is in that row of `ours`, in any order."""
+    return (ours[:, None, :] == theirs[:, :, None]).any(-1).float().mean(-1)

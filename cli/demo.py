@@ -33,7 +33,7 @@ def demo(device: DeviceOption = Device.auto) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch) / "miniature-int4"
         results.rule("ling-edge quantize")
-        quantize(str(ling_edge.MINIATURE), folder)
+        quantize(str(ling_edge.MINIATURE), folder, report=False, device=device)
         results.rule("ling-edge eval")
         model = ling_edge.load(folder, device, notify=notify)
         evaluate(

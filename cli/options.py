@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import json
+import re
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
@@ -22,6 +23,14 @@ ModelArgument = Annotated[
 ]
 DeviceOption = Annotated[Device, typer.Option(help="auto takes a GPU if the model fits one.")]
 JsonOption = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the results as JSON.")]
+
+
+def parse_size(option: str, text: str) -> int:
+    """80GB and 80G are 80 * 10^9 bytes, and 80GiB is 80 * 2^30."""
+    match = re.fullmatch(r"\s*(\d{1,15}\.?\d*|\.\d+)\s*([kmgt])(i?)b?\s*", text, re.IGNORECASE | re.ASCII)
+    if not match:
+        raise LingEdgeError(f"{option} {text} is not a size. Give a number and a unit, such as 80GB or 74.5GiB.")
+    return round(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2].lower()) + 1))
 
 
 def check_json_target(path: Path | None) -> None:

@@ -1,12 +1,16 @@
 import time
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
 
 from ling_edge.cli.display import Bars, notify, show_table
+from ling_edge.cli.options import Device, parse_size
+
+if TYPE_CHECKING:
+    from ling_edge.format.manifest import Manifest
 
 
 class Experts(StrEnum):
@@ -20,31 +24,74 @@ class Dense(StrEnum):
     int4 = "int4"
 
 
+class Method(StrEnum):
+    calibrated = "calibrated"
+    fast = "fast"
+    quanto = "quanto"
+
+
 def quantize(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A folder or hub id: a bf16, fp8 or int4 release.")],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
     experts: Annotated[Experts, typer.Option(help="The routed experts, nearly all of the weights.")] = Experts.int4,
-    dense: Annotated[Dense, typer.Option(help="The other large matrices.")] = Dense.int8,
+    dense: Annotated[
+        Dense | None, typer.Option(help="The other large matrices.", show_default="int8; bf16 with --portable")
+    ] = None,
+    method: Annotated[
+        Method, typer.Option(help="For int4 experts. fast reads no text, and quanto is a baseline.")
+    ] = Method.calibrated,
+    calibration: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="UTF-8 text, or conversations in .jsonl, to calibrate on.")
+    ] = None,
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Such as 80GB. What int4 leaves buys fp8 where it helps most.")
+    ] = None,
+    portable: Annotated[bool, typer.Option("--portable", help="Keep to what `export` can write.")] = False,
+    report: Annotated[bool, typer.Option(help="End with a short measure of what quantizing cost.")] = True,
+    device: Annotated[Device, typer.Option(help="auto takes a GPU that has room for one layer.")] = Device.auto,
 ) -> None:
-    """Turn a Ling 3.0 checkpoint into a self-contained quantized model."""
+    """Turn a Ling 3.0 checkpoint into a self-contained quantized model, and report what that cost."""
+    max_bytes = None if max_size is None else parse_size("--max-size", max_size)
     from ling_edge.format.schemes import BY_CODE
     from ling_edge.quant import convert
     from ling_edge.quant.recipe import Recipe
     from ling_edge.quant.source import locate
 
+    dense, calibration = dense or (Dense.bf16 if portable else Dense.int8), calibration and calibration.expanduser()
+    recipe = Recipe(BY_CODE[experts], BY_CODE[dense], method.value, portable, calibration, max_bytes)
     started, located, out = time.perf_counter(), locate(source), out.expanduser()
     if size := located.download[1]:
         notify(f"{located.label} needs a download of {decimal(size)}.")
     with Bars() as progress:
-        manifest = convert.quantize(located, out, Recipe(BY_CODE[experts], BY_CODE[dense]), progress)
-    carried = ", the release's own codes and scales" if manifest.release == experts else ""
+        manifest = convert.quantize(located, out, recipe, progress, device=device, notify=notify)
     show_table(
         [
             ("Model", str(out)),
             ("Source", f"{manifest.source} ({manifest.release})"),
-            ("Experts", f"{experts}{carried}"),
+            ("Experts", _describe_experts(manifest)),
             ("Dense", dense),
             ("Size", decimal(sum(path.stat().st_size for path in out.iterdir()))),
             ("Time", f"{time.perf_counter() - started:.1f} s"),
         ]
     )
+    if report:
+        from ling_edge.cli.report import show_short_report
+        from ling_edge.quant.accuracy import short_report
+        from ling_edge.quant.card import write_card
+
+        with Bars() as progress:
+            # A GPU with room for a layer need not have room for the model.
+            measured = short_report(out, located, Device.cpu if device is Device.cpu else Device.auto, progress)
+        write_card(out, manifest, measured)
+        show_short_report(measured)
+
+
+def _describe_experts(manifest: "Manifest") -> str:
+    from ling_edge.format.schemes import FP8
+    from ling_edge.quant.report_tables import ranges
+
+    layers = {int(name.split(".")[1]): s for name, s in manifest.schemes.items() if name.endswith(".experts")}
+    fp8 = [layer for layer, scheme in layers.items() if scheme is FP8]
+    kind = "fp8" if len(fp8) == len(layers) else "int4"
+    how = "the release's own codes and scales" if manifest.release == kind else kind == "int4" and manifest.method
+    return kind + (f", {how}" if how else "") + (f"; fp8 in layers {ranges(fp8)}" if fp8 and kind == "int4" else "")

@@ -1,12 +1,11 @@
 """Quantize Ling 3.0 and run it on one GPU or a CPU."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ling_edge.errors import LingEdgeError
-from ling_edge.progress import Progress, no_progress
+from ling_edge.progress import Notify, Progress, no_progress
 
 if TYPE_CHECKING:
     from ling_edge.chat.model import Model
@@ -23,7 +22,7 @@ def load(
     path: str | Path,
     device: str = "auto",
     *,
-    notify: Callable[[str], None] = _log.warning,
+    notify: Notify = _log.warning,
     progress: Progress = no_progress,
 ) -> "Model":
     """Opens a model folder or hub id. A checkpoint that is not quantized yet goes through the cache folder first.
@@ -37,5 +36,5 @@ def load(
     from ling_edge.quant.cache import runnable_folder
 
     check_device(device)
-    folder = ModelFolder(runnable_folder(path, notify, progress))
+    folder = ModelFolder(runnable_folder(path, device, notify, progress))
     return Model(folder, choose_backend(device, folder, notify, progress), progress)

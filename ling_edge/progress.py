@@ -4,6 +4,8 @@ from contextlib import contextmanager
 Progress = Callable[[str, int, int], None]
 """Told the stage of some long work, the units done, and the units in all."""
 
+Notify = Callable[[str], None]
+
 COMPILING = "Preparing the kernels, which is slow only the first time"
 
 
@@ -12,6 +14,10 @@ def single_step(progress: Progress, stage: str) -> Iterator[None]:
     progress(stage, 0, 1)
     yield
     progress(stage, 1, 1)
+
+
+def no_notices(notice: str) -> None:
+    pass
 
 
 def no_progress(stage: str, done: int, total: int) -> None:

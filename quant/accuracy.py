@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.manifest import Manifest
 from ling_edge.model.ling import Ling
-from ling_edge.progress import Progress, no_progress
+from ling_edge.progress import Notify, Progress, no_notices, no_progress
 from ling_edge.quant.cache import runnable_folder
 from ling_edge.quant.checkpoint import Checkpoint
 from ling_edge.quant.output import require_space
@@ -31,12 +31,6 @@ _BATCH_TOKENS = 24_576  # per pass of the reference over its weights; this bound
 _REFERENCE_GPU_BYTES = 7_000_000_000  # a batch in one layer, or two heads, at flash's widths
 _CACHE_VERSION = 1  # to be raised when the meaning of a Trace or of Scores changes
 _SAME_IN_BOTH = ("vocabulary", "hidden", "layers", "dense_layers", "experts", "experts_per_token")
-
-Notify = Callable[[str], None]
-
-
-def _silent(notice: str) -> None:
-    pass
 
 
 @dataclass
@@ -57,7 +51,7 @@ def evaluate(
     max_tokens: int | None = None,
     noise_floor: bool = True,
     device: str = "auto",
-    notify: Notify = _silent,
+    notify: Notify = no_notices,
     progress: Progress = no_progress,
 ) -> Report:
     """`models` are whatever `ling_edge.load` takes. Without `text`, the default one is read."""
@@ -81,13 +75,9 @@ def evaluate(
     return Report(reports, source.label, checkpoint.release, text.name, floor)
 
 
-def short_report(
-    model: Path, source: Source, device: str = "auto", notify: Notify = _silent, progress: Progress = no_progress
-) -> Report:
+def short_report(model: Path, source: Source, device: str, progress: Progress) -> Report:
     """The start of each domain of the default text, with no noise floor."""
-    return evaluate(
-        [model], source, max_tokens=SHORT_TOKENS, noise_floor=False, device=device, notify=notify, progress=progress
-    )
+    return evaluate([model], source, max_tokens=SHORT_TOKENS, noise_floor=False, device=device, progress=progress)
 
 
 class _Yardstick:
@@ -126,7 +116,7 @@ def _subjects(
     """Every model is checked before the long work begins."""
     subjects, seen, theirs = [], Counter[str](), source.architecture
     for model in models:
-        folder = ModelFolder(runnable_folder(model, notify, progress))
+        folder = ModelFolder(runnable_folder(model, device, notify, progress))
         ours, name = folder.architecture, folder.path.resolve().name
         for size in _SAME_IN_BOTH:
             if getattr(ours, size) != getattr(theirs, size):
@@ -134,7 +124,7 @@ def _subjects(
                     f"{source.label} is a different model ({size}: {getattr(theirs, size)}, against "
                     f"{getattr(ours, size)}). Give the checkpoint that {name} was made from, {folder.manifest.source}."
                 )
-        check_device(device, folder)
+        check_device(device, folder.running_bytes())
         seen[name] += 1
         subjects.append(_Subject(name if seen[name] == 1 else f"{name} ({seen[name]})", folder.path, device))
     return subjects

@@ -3,14 +3,13 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from ling_edge.format.json_file import read_json
 from ling_edge.format.manifest import FORMAT_VERSION, MANIFEST
-from ling_edge.progress import Progress
+from ling_edge.progress import Notify, Progress
 from ling_edge.quant.output import require_space
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.source import Source, Unreachable, locate
@@ -26,7 +25,7 @@ def cache_root() -> Path:
     return Path(os.environ.get("LING_EDGE_CACHE") or default).expanduser()
 
 
-def runnable_folder(name: str | Path, notify: Callable[[str], None], progress: Progress) -> Path:
+def runnable_folder(name: str | Path, device: str, notify: Notify, progress: Progress) -> Path:
     try:
         source, recipe = locate(name), Recipe()
     except Unreachable:
@@ -36,7 +35,7 @@ def runnable_folder(name: str | Path, notify: Callable[[str], None], progress: P
         folder, label = last
         notify(f"The hub cannot be reached, so this is the last conversion made: {label}.")
         return folder
-    key = repr((source.revision, FORMAT_VERSION, recipe.experts.name, recipe.dense.name))
+    key = repr((source.revision, FORMAT_VERSION, recipe.experts.name, recipe.dense.name, recipe.method))
     cached = cache_root() / f"{_readable(source.label)}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     if (cached / MANIFEST).exists():
         return cached
@@ -48,7 +47,8 @@ def runnable_folder(name: str | Path, notify: Callable[[str], None], progress: P
     notify(_announcement(source, recipe, cached))
     from ling_edge.quant.convert import quantize  # compiles the rounding kernel
 
-    quantize(source, cached, recipe, progress)
+    device = "cpu" if device == "reference" else device  # the twin would take days over the text
+    quantize(source, cached, recipe, progress, device=device)
     return cached
 
 
@@ -74,7 +74,8 @@ def _announcement(source: Source, recipe: Recipe, cached: Path) -> str:
         f"{source.label} will be quantized once. That needs {download}, and "
         f"{decimal(recipe.weight_bytes(architecture))} of disk in {cached} (LING_EDGE_CACHE moves it)."
     )
-    if "compressed-tensors" in str(read_json(source.folder / "config.json").get("quantization_config")):
+    if source.is_int4:
         return text
+    text += " Calibration takes minutes to hours; `ling-edge quantize --method fast` is quicker and less accurate."
     smaller = _INT4_RELEASES.get(architecture.hidden, " or ".join(_INT4_RELEASES.values()))
     return f"{text} Ling's official int4 release is under half the size of bf16, and works too: {smaller}."

@@ -1,83 +1,132 @@
-"""Turns a release into a model folder, holding one of its tensors at a time."""
+"""Turns a release into a model folder, holding at most one of its layers at a time."""
 
 import json
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from ling_edge.chat.files import CHAT_FILES, ChatFiles
-from ling_edge.format.manifest import Manifest
-from ling_edge.format.schemes import Matrix, Scheme
-from ling_edge.format.tensors import Kind, Stored, stored_files
-from ling_edge.progress import Progress, no_progress
+from ling_edge.engine.devices import check_device, open_backend
+from ling_edge.format.architecture import Architecture
+from ling_edge.format.experts import PAGE
+from ling_edge.format.manifest import Coverage, Manifest
+from ling_edge.format.schemes import FP8
+from ling_edge.format.tensors import Stored, stored_files, stored_tensors
+from ling_edge.kernels.interface import Backend
+from ling_edge.progress import Notify, Progress, no_notices, no_progress
+from ling_edge.quant.budget import PROBE_TOKENS, affordable_layers, choose_layers
+from ling_edge.quant.calibration_text import draw_sequences, read_calibration, token_budget
+from ling_edge.quant.card import write_card
 from ling_edge.quant.checkpoint import Checkpoint
-from ling_edge.quant.output import leftovers, require_space, writing_model
+from ling_edge.quant.experts import SEARCHED
+from ling_edge.quant.layerwise import Layer, Stream
+from ling_edge.quant.output import copy_chat_files, leftovers, require_space, writing_model
+from ling_edge.quant.packer import Packer
 from ling_edge.quant.recipe import Recipe
-from ling_edge.quant.rounding import round_matrix
 from ling_edge.quant.source import Source
 from ling_edge.quant.writer import Streamed, write_safetensors
 
-_ROWS_AT_ONCE = 1024
 # The folder holds no remote code, and its quantization is the manifest's to describe.
 _DROPPED_SETTINGS = ("auto_map", "quantization_config")
 
 
-def quantize(source: Source, out: Path, recipe: Recipe, progress: Progress = no_progress) -> Manifest:
-    reclaimable = sum(path.stat().st_size for path in leftovers(out))
-    require_space(source.download, (out, recipe.weight_bytes(source.architecture) - reclaimable))
+def quantize(
+    source: Source,
+    out: Path,
+    recipe: Recipe,
+    progress: Progress = no_progress,
+    *,
+    device: str = "auto",
+    notify: Notify = no_notices,
+) -> Manifest:
+    # Whatever can be refused is refused before the download.
+    check_device(device)
+    recipe, reclaimable = replace(recipe, from_int4=source.is_int4), sum(path.stat().st_size for path in leftovers(out))
+    pieces = read_calibration(recipe.calibration) if recipe.calibrates or recipe.upgrades else []
+    require_space(source.download, (out, _planned_bytes(recipe, source.architecture) - reclaimable))
+
     checkpoint = Checkpoint(source.fetch(progress))
-    ChatFiles(checkpoint.folder, checkpoint.config)  # a bad tokenizer is better found before the work than after
-    files = stored_files(checkpoint.architecture)
-    schemes = {s.name: scheme for contents in files.values() for s in contents if (scheme := recipe.scheme(s))}
-    manifest = Manifest(source.label, checkpoint.release, checkpoint.architecture.mtp_layers, schemes)
-    done, total = 0, recipe.weight_bytes(checkpoint.architecture)
+    architecture, recipe = checkpoint.architecture, replace(recipe, from_int4=checkpoint.release == "int4")
+    draw = partial(
+        draw_sequences, pieces, ChatFiles(checkpoint.folder, checkpoint.config), context=architecture.context
+    )
+    stream = Stream.embed(checkpoint, draw(token_budget(architecture.experts))) if recipe.calibrates else None
+    fp8_count = affordable_layers(recipe, architecture, _other_bytes(checkpoint))
+    searching = device if recipe.rounding in ("calibrated", "fast") or recipe.upgrades else "cpu"
+    backend = open_backend(searching, _gpu_bytes(recipe, architecture, stream), notify, progress)
+    packer = Packer(checkpoint, recipe, backend.device)
+    if fp8_count:
+        recipe = replace(recipe, fp8_layers=choose_layers(packer, backend, draw(PROBE_TOKENS), fp8_count, progress))
+    elif recipe.max_bytes is not None:
+        cause = "fp8 cannot improve on an int4 release" if recipe.from_int4 else "--max-size leaves no room for fp8"
+        notify(f"Every layer's experts stay int4: {cause}.")
 
-    def counted(pieces: Iterator[Tensor]) -> Iterator[Tensor]:
+    done, total = 0, recipe.weight_bytes(architecture)
+
+    def count(size: int) -> None:
         nonlocal done
-        for piece in pieces:
-            yield piece
-            done += piece.nbytes
-            progress("Quantizing", done, total)
+        done += size
+        progress("Calibrating and quantizing" if stream else "Quantizing", done, total)
 
-    def stream(stored: Stored) -> Streamed:
-        scheme = recipe.scheme(stored)
-        return Streamed(stored.name, *stored.on_disk(scheme), counted(_pieces(checkpoint, stored, scheme)))
-
-    with writing_model(out, manifest, total):
+    with writing_model(out, total) as seal:
         config = {key: value for key, value in checkpoint.config.items() if key not in _DROPPED_SETTINGS}
         (out / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-        for name in CHAT_FILES:
-            if (checkpoint.folder / name).exists():
-                shutil.copyfile(checkpoint.folder / name, out / name)
-        for file, contents in files.items():
-            write_safetensors(out / file, [stream(stored) for stored in contents])
+        copy_chat_files(checkpoint.folder, out)
+        routed = _write_weights(out, replace(packer, recipe=recipe, count=count), backend, stream)
+        text = recipe.calibration.name if recipe.calibration else "default"
+        coverage = Coverage(text, len(stream.x), routed) if stream else None
+        origin = source.label, checkpoint.release, architecture.mtp_layers
+        manifest = Manifest(*origin, recipe.schemes(architecture), recipe.rounding, coverage)
+        write_card(out, manifest, None)
+        seal(manifest.to_json())
     return manifest
 
 
-def _pieces(checkpoint: Checkpoint, stored: Stored, scheme: Scheme | None) -> Iterator[Tensor]:
-    if scheme is None or stored.kind is Kind.EXACT:
-        # These parts need not fill whole tiles, so they are joined before they are packed.
-        parts = [checkpoint.weights(name) for name in stored.parts]
-        weights = torch.cat(parts) if len(parts) > 1 else parts[0]
-        weights = stored.arrange(weights) if stored.arrange else weights
-        yield round_matrix(weights, scheme).tiles if scheme else weights.to(stored.on_disk(None)[0])
-    elif stored.kind is Kind.DENSE:
-        for name in stored.parts:
-            yield from _tiles(checkpoint, name, scheme)
-    else:
-        layout, names = stored.record_layout(scheme), list(stored.parts)
-        for first in range(0, len(names), 3):
-            for name in names[first : first + 3]:
-                yield from _tiles(checkpoint, name, scheme)
-            yield torch.zeros(layout.record_bytes - layout.used_bytes, dtype=torch.uint8)
+def _write_weights(out: Path, packer: Packer, backend: Backend, stream: Stream | None) -> dict[str, list[int]]:
+    """Returns the tokens that reached each expert. The text does not pass through MTP layers."""
+    architecture, routed = packer.checkpoint.architecture, dict[str, list[int]]()
+
+    def streamed(stored: Stored, pieces: Iterable[Tensor]) -> Streamed:
+        return Streamed(stored.name, *stored.on_disk(packer.recipe.scheme(stored)), (piece.cpu() for piece in pieces))
+
+    for file, contents in stored_files(architecture).items():
+        index = contents[0].layer
+        if stream is None or index is None or index >= architecture.layers:
+            write_safetensors(out / file, [streamed(stored, packer.pieces(stored)) for stored in contents])
+            continue
+        layer = Layer(packer, backend, index)
+        layer.attend(stream)
+        traffic = layer.traffic(stream) if layer.experts and packer.recipe.scheme(layer.experts) in SEARCHED else None
+        if layer.experts and traffic:
+            routed[layer.experts.name] = traffic.counts
+        layer.round_experts(traffic)
+        if index + 1 < architecture.layers:
+            layer.feed_forward(stream)
+        write_safetensors(out / file, [streamed(stored, layer.tensors[stored.name].split(64)) for stored in contents])
+        del layer, traffic  # before the next are made
+    return routed
 
 
-def _tiles(checkpoint: Checkpoint, name: str, scheme: Scheme) -> Iterator[Tensor]:
-    if carried := checkpoint.codes(name, scheme):
-        yield Matrix.pack(*carried).tiles
-    else:
-        for rows in checkpoint.weights(name).split(_ROWS_AT_ONCE):
-            yield round_matrix(rows, scheme).tiles
+def _planned_bytes(recipe: Recipe, architecture: Architecture) -> int:
+    first = architecture.dense_layers
+    upgraded = frozenset(range(first, first + affordable_layers(recipe, architecture, 0)))
+    return replace(recipe, fp8_layers=upgraded).weight_bytes(architecture)
+
+
+def _other_bytes(checkpoint: Checkpoint) -> int:
+    """At most, beside the weights: copied files, headers, and the config, card and manifest with its counts."""
+    architecture, copied = checkpoint.architecture, (checkpoint.folder / name for name in CHAT_FILES)
+    per_layer = PAGE + 2048 + 12 * architecture.experts
+    return sum(path.stat().st_size for path in copied if path.exists()) + per_layer * (
+        len(stored_files(architecture)) + 2
+    )
+
+
+def _gpu_bytes(recipe: Recipe, architecture: Architecture, stream: Stream | None) -> int:
+    """Beside a backend's working memory: a layer, the experts' inputs, and a batch of experts being rounded."""
+    widest = replace(recipe, experts=FP8, max_bytes=None, calibration=None) if recipe.upgrades else recipe
+    layer = sum(s.size(widest.scheme(s)) for s in stored_tensors(architecture) if s.layer == architecture.layers - 1)
+    return layer + (stream.x.nbytes // 2 if stream else 0) + 1_500_000_000

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ling_edge.format.schemes import FP8, INT4, TILE, Matrix, Scheme
+from ling_edge.format.schemes import FP8, INT4, Matrix, Scheme
 from ling_edge.quant.writer import Streamed
 
 # SGLang raises on a linear layer that is neither targeted nor ignored, and each engine fuses and renames them in its
@@ -35,8 +35,7 @@ class Encoding:
         """What takes the place of the publisher's tensor `name`. Nothing is read before it is written."""
         rows, columns = matrix.rows, matrix.columns
         scale_shape = rows // self.shared[0], 1 if self.shared[1] is None else columns // self.scheme.group
-        assert self.scheme.scale_dtype
-        scale = Streamed(f"{name}_scale", self.scheme.scale_dtype, scale_shape, self._scales(matrix))
+        scale = Streamed(f"{name}_scale", self.scheme.sides[0].dtype, scale_shape, self._scales(matrix))
         if self.scheme is FP8:
             return [Streamed(name, torch.float8_e4m3fn, (rows, columns), self._codes(matrix)), scale]
         return [
@@ -46,17 +45,15 @@ class Encoding:
         ]
 
     def _codes(self, matrix: Matrix) -> Iterator[Tensor]:
-        codes, _ = matrix.unpack()
+        codes = matrix.codes()
         yield codes if self.scheme is FP8 else codes[:, 0::2] | codes[:, 1::2] << 4
 
     def _scales(self, matrix: Matrix) -> Iterator[Tensor]:
         yield self._scale_blocks(matrix)[:, 0, :, 0].flatten()
 
     def _scale_blocks(self, matrix: Matrix) -> Tensor:
-        """[row blocks, rows that share, group blocks, groups that share]. `unpack` would also read every code."""
-        assert self.scheme.scale_dtype
-        tiles = matrix.tiles[:, self.scheme.code_bytes(matrix.columns) :].view(self.scheme.scale_dtype)
-        scales = tiles.unflatten(1, (-1, TILE)).mT.flatten(0, 1)  # [rows, groups]
+        """[row blocks, rows that share, group blocks, groups that share]"""
+        (scales,) = matrix.sides()
         rows, groups = self.shared
         return scales.unflatten(1, (-1, groups or scales.shape[1])).unflatten(0, (-1, rows))
 

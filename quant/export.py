@@ -50,7 +50,8 @@ def export(
         done += tensor.size
         progress("Exporting", done, total)
 
-    with writing(out, _CHECKPOINT, json.dumps(config, indent=2), total + _LISTING_BYTES * len(weight_map)):
+    with writing(out, _CHECKPOINT, total + _LISTING_BYTES * len(weight_map)) as seal:
+        seal(json.dumps(config, indent=2))
         copy_chat_files(folder.path, out)
         for file, tensors in shards.items():
             write_safetensors(out / file, [t._replace(pieces=counted(t)) for t in tensors], {"format": "pt"})
@@ -95,7 +96,8 @@ def _not_portable(folder: ModelFolder, cause: str) -> LingEdgeError:
 
 
 def _layer(stored: Stored) -> int:
-    return int(stored.name.split(".")[1])
+    assert stored.layer is not None
+    return stored.layer
 
 
 def _modules(folder: ModelFolder, encodings: dict[int, Encoding]) -> Iterator[list[Streamed]]:

@@ -2,9 +2,10 @@
 
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,7 +13,7 @@ from rich.filesize import decimal
 
 from ling_edge.chat.files import CHAT_FILES
 from ling_edge.errors import LingEdgeError
-from ling_edge.format.manifest import MANIFEST, Manifest
+from ling_edge.format.manifest import MANIFEST
 
 _LOCK = "ling-edge.lock"
 _SPARE_BYTES = 32_000_000  # for headers and the tokenizer
@@ -76,13 +77,13 @@ def copy_chat_files(source: Path, out: Path) -> None:
             shutil.copyfile(source / name, out / name)
 
 
-def writing_model(out: Path, manifest: Manifest, size: int) -> AbstractContextManager[None]:
-    return writing(out, _MODEL, manifest.to_json(), size)
+def writing_model(out: Path, size: int) -> AbstractContextManager[Callable[[str], object]]:
+    return writing(out, _MODEL, size)
 
 
 @contextmanager
-def writing(out: Path, contents: Contents, seal_text: str, size: int) -> Iterator[None]:
-    """The body writes the other files. The seal appears if it succeeds; if not, they are removed."""
+def writing(out: Path, contents: Contents, size: int) -> Iterator[Callable[[str], object]]:
+    """The body writes the other files, and gives the seal's text. That appears if it succeeds; if not, all goes."""
     leftovers(out, contents)
     created = not out.exists()
     out.mkdir(parents=True, exist_ok=True)
@@ -95,8 +96,8 @@ def writing(out: Path, contents: Contents, seal_text: str, size: int) -> Iterato
             _remove(leftovers(out, contents), contents.mark)
             require_space((out, size))
             try:
-                (out / contents.mark).write_text(seal_text, encoding="utf-8")
-                yield
+                (out / contents.mark).touch()
+                yield partial((out / contents.mark).write_text, encoding="utf-8")
             except BaseException:
                 _remove([path for path in out.iterdir() if contents.includes(path.name)], contents.mark)
                 raise

@@ -1,22 +1,64 @@
-"""Which scheme each tensor gets, and what the result weighs."""
+"""What the user asked for, which scheme each tensor then gets, and what the result weighs."""
 
-import math
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
+from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
-from ling_edge.format.schemes import BF16, INT4, INT8, Scheme
-from ling_edge.format.tensors import Kind, Stored, stored_files
+from ling_edge.format.schemes import BF16, FP8, INT4, INT8, ROTATED, SHIFTED, Scheme
+from ling_edge.format.tensors import Kind, Stored, stored_tensors
+
+Method = Literal["calibrated", "fast", "quanto"]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    experts: Scheme = INT4
+    experts: Scheme = INT4  # or FP8. Which int4 it is follows from the rest.
     dense: Scheme = INT8
+    method: Method = "calibrated"
+    portable: bool = False
+    calibration: Path | None = None
+    max_bytes: int | None = None
+    # The converter settles these two.
+    from_int4: bool = False  # the source's own codes and scales are kept
+    fp8_layers: frozenset[int] = frozenset()
+
+    def __post_init__(self) -> None:
+        if self.portable and self.dense is not BF16:
+            raise LingEdgeError("--portable keeps the dense matrices in bf16, as other engines need. Drop --dense.")
+        if self.portable and self.method == "quanto" and self.experts is INT4:
+            raise LingEdgeError("quanto's int4 has shifts, which --portable cannot hold. Choose another --method.")
+        if self.max_bytes is not None and self.experts is FP8:
+            raise LingEdgeError("--max-size chooses between fp8 and int4 for each layer. Drop --experts fp8.")
+        if self.calibration and not (self.calibrates or self.upgrades):
+            cause = "int4 release keeps its own codes" if self.from_int4 else f"{self.method} method reads no text"
+            cause = "fp8 experts need no text" if self.experts is FP8 else f"the {cause}"
+            raise LingEdgeError(f"--calibration would have no effect, since {cause}. Drop it.")
+
+    @property
+    def rounding(self) -> Method | None:
+        """The method, if there are int4 experts for it to round."""
+        return self.method if self.experts is INT4 and not self.from_int4 else None
+
+    @property
+    def calibrates(self) -> bool:
+        return self.rounding == "calibrated"
+
+    @property
+    def upgrades(self) -> bool:
+        """Whether some layers may get fp8. That cannot bring back what an int4 release has lost."""
+        return self.max_bytes is not None and not self.from_int4
 
     def scheme(self, stored: Stored) -> Scheme | None:
-        return {Kind.EXPERTS: self.experts, Kind.DENSE: self.dense, Kind.EXACT: BF16}.get(stored.kind)
+        if stored.kind is not Kind.EXPERTS:
+            return {Kind.DENSE: self.dense, Kind.EXACT: BF16}.get(stored.kind)
+        if self.experts is FP8 or stored.layer in self.fp8_layers:
+            return FP8
+        return INT4 if self.portable or self.from_int4 else SHIFTED if self.method == "quanto" else ROTATED
+
+    def schemes(self, architecture: Architecture) -> dict[str, Scheme]:
+        return {stored.name: scheme for stored in stored_tensors(architecture) if (scheme := self.scheme(stored))}
 
     def weight_bytes(self, architecture: Architecture) -> int:
-        tensors = (stored for file in stored_files(architecture).values() for stored in file)
-        layouts = (stored.on_disk(self.scheme(stored)) for stored in tensors)
-        return sum(dtype.itemsize * math.prod(shape) for dtype, shape in layouts)
+        return sum(stored.size(self.scheme(stored)) for stored in stored_tensors(architecture))

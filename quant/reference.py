@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from accelerate import init_empty_weights
 from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers.models.bailing_hybrid import modeling_bailing_hybrid as bailing
 from transformers.models.bailing_hybrid.configuration_bailing_hybrid import BailingHybridConfig
 from transformers.utils import logging
@@ -21,13 +20,11 @@ from transformers.utils import logging
 from ling_edge.format.architecture import HEAD
 from ling_edge.progress import Progress
 from ling_edge.quant.checkpoint import Checkpoint
+from ling_edge.quant.products import FastCpuProducts, multiplied_in_float32, widened
 from ling_edge.quant.trace import Head, Trace, sampled_rows
 
 # KDA's memory and arithmetic grow with its chunk, whose default of 64 takes gigabytes. A GPU wants few launches.
 _KDA_CHUNK = {"cpu": 4, "cuda": 16}
-# torch's default for float32 is MKL, which leaves AVX-512 unused on AMD's processors and takes twice as long there.
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_NATIVE_BF16 = _ONEDNN and hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("avx512_bf16")
 _ALWAYS_FLOAT32 = bailing.BailingHybridPreTrainedModel._keep_in_fp32_modules_strict
 _PUBLISHED_NAMES = {"self_attn.": "attention.", "forget_gate.": "", "e_score_correction_bias": "expert_bias"}
 
@@ -51,29 +48,6 @@ class _OnDemand:
 
     def __getitem__(self, expert: Tensor) -> Tensor:
         return self._read(int(expert))
-
-
-def _multiplied_in_float32(operand: Tensor) -> bool:
-    return operand.is_cpu and not (operand.dtype == torch.bfloat16 and _NATIVE_BF16)
-
-
-def _widened(operand: Tensor) -> Tensor:
-    return operand.float().to_mkldnn() if _ONEDNN and not operand.is_mkldnn else operand.float()
-
-
-class _FastCpuProducts(TorchFunctionMode):
-    """Changes which routine multiplies, and so only the order of float32 sums.
-
-    Without instructions for bfloat16, torch's products in it are many times slower than in float32. Those instructions
-    sum in float32 and round the result, so doing that by hand is the same arithmetic.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and _multiplied_in_float32(args[0]):
-            return func(_widened(args[0]), _widened(args[1])).to_dense().to(args[0].dtype)  # Ling has no biases
-        if func is F.scaled_dot_product_attention and _multiplied_in_float32(args[0]):
-            return func(*(operand.float() for operand in args), **kwargs).to(args[0].dtype)
-        return func(*args, **kwargs or {})
 
 
 class Reference:
@@ -102,11 +76,11 @@ class Reference:
     def head(self) -> Head:
         """It holds the head's weights, 1.6 GB in flash, for as long as it is kept."""
         weights = self._read("lm_head.weight")
-        if _multiplied_in_float32(weights):
-            weights = _widened(weights)  # once, rather than for each few rows
+        if multiplied_in_float32(weights):
+            weights = widened(weights)  # once, rather than for each few rows
 
         def logits(states: Tensor) -> Tensor:
-            with _FastCpuProducts():
+            with FastCpuProducts():
                 return F.linear(states.to(self._device, self._dtype), weights).float()
 
         return logits
@@ -120,7 +94,7 @@ class Reference:
 
         if self._checkpoint.architecture.is_moe(index):
             layer.get_submodule("mlp.gate").register_forward_hook(record)
-        with _FastCpuProducts():
+        with FastCpuProducts():
             for sequence in stream.split(lengths):
                 x = layer.input_layernorm(sequence[None])
                 if layer.block_type == "linear_attention":

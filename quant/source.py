@@ -25,6 +25,11 @@ class Source(ABC):
         return source_architecture(read_json(self.folder / "config.json"))
 
     @property
+    def is_int4(self) -> bool:
+        """As far as config.json tells."""
+        return "compressed-tensors" in str(read_json(self.folder / "config.json").get("quantization_config"))
+
+    @property
     @abstractmethod
     def revision(self) -> str:
         """Changes whenever the contents may have."""

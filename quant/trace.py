@@ -84,13 +84,18 @@ def trace_model(model: Ling, sequences: list[list[int]], stage: str, progress: P
     return trace
 
 
+def divergence(ours: Tensor, theirs: Tensor) -> Tensor:
+    """KL(theirs || ours) for each row of log probabilities."""
+    return (theirs - ours).mul_(theirs.exp()).sum(-1).clamp_min(0)
+
+
 def compare_logits(logits: Tensor, reference_logits: Tensor, targets: Tensor) -> Tensor:
     """[5, T]: KL(reference || model), whether the best tokens agree, the top five's overlap, and each side's loss."""
     ours, theirs = logits.log_softmax(-1), reference_logits.log_softmax(-1)
-    divergence = (theirs - ours).mul_(theirs.exp()).sum(-1).clamp_min(0)
     our_top, their_top = (side.topk(TOP).indices for side in (ours, theirs))
     losses = (-side.gather(1, targets[:, None])[:, 0] for side in (ours, theirs))
-    return torch.stack([divergence, (our_top[:, 0] == their_top[:, 0]).float(), _overlap(our_top, their_top), *losses])
+    agreeing = (our_top[:, 0] == their_top[:, 0]).float()
+    return torch.stack([divergence(ours, theirs), agreeing, _overlap(our_top, their_top), *losses])
 
 
 def score(

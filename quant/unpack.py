@@ -9,10 +9,9 @@ from torch import Tensor
 
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.schemes import TILE, Matrix
-from ling_edge.format.tensors import Kind, Stored
+from ling_edge.format.tensors import PUBLISHED_IN_FLOAT32, Kind, Stored
 from ling_edge.quant.writer import Streamed
 
-_FLOAT32 = ("A_log", "dt_bias", "expert_bias")  # the publisher's other tensors are bf16
 _ROWS_AT_ONCE = 1024
 
 
@@ -35,7 +34,7 @@ def plain_tensors(folder: ModelFolder, contents: list[Stored]) -> Iterator[Strea
     for group in holders.values():
         start = 0
         for name, shape in group[0].parts.items():
-            dtype = torch.float32 if name.endswith(_FLOAT32) else torch.bfloat16
+            dtype = torch.float32 if name.endswith(PUBLISHED_IN_FLOAT32) else torch.bfloat16
             yield Streamed(name, dtype, shape, _pieces(folder, group, start, start + shape[0], dtype))
             start += shape[0]
 

@@ -52,10 +52,10 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def quantized(checkpoint, tmp_path_factory):
     @functools.cache
-    def make(model="tiny", release="bf16", experts="int4", dense="int8"):
+    def make(model="tiny", release="bf16", experts="int4", dense="int8", method="fast", **options):
         source = ling_edge.MINIATURE if model == "miniature" else checkpoint(model, release)
         out = tmp_path_factory.mktemp(f"{model}-{experts}-{dense}")
-        quantize(locate(source), out, Recipe(BY_CODE[experts], BY_CODE[dense]))
+        quantize(locate(source), out, Recipe(BY_CODE[experts], BY_CODE[dense], method, **options))
         return out
 
     return make

@@ -13,7 +13,7 @@ import ling_edge
 from ling_edge.chat.files import ChatFiles
 from ling_edge.format.json_file import read_json
 from ling_edge.progress import no_progress
-from ling_edge.quant import accuracy, passages, reference, reference_cache
+from ling_edge.quant import accuracy, passages, products, reference, reference_cache
 from ling_edge.quant.checkpoint import Checkpoint
 from ling_edge.quant.passages import Text, cut_passages
 from ling_edge.quant.reference import Reference
@@ -58,7 +58,7 @@ def test_the_layer_by_layer_reference_equals_the_whole_model(checkpoint, model):
 
 @pytest.mark.parametrize("native", [True, False])
 def test_the_noise_floor_is_that_of_transformers_in_bf16(monkeypatch, native):
-    monkeypatch.setattr(reference, "_NATIVE_BF16", native)
+    monkeypatch.setattr(products, "_NATIVE_BF16", native)
     source, tokens = Checkpoint(ling_edge.MINIATURE), FILES.vocabulary.encode(DEFAULT.domains["prose"][0])[:200]
     config = reference.transformers_config(source)
     whole = BailingHybridForCausalLM.from_pretrained(source.folder, config=config, dtype=torch.bfloat16)

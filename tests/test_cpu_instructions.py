@@ -11,16 +11,19 @@ from llvmlite.binding import get_host_cpu_features
 AVX2 = "+avx,+avx2,+fma,+sse4.1,+sse4.2"
 CHECK = """
 import torch
-from ling_edge.format.schemes import SCHEMES
+from ling_edge.format.schemes import DENSE_SCHEMES, INT8, SHIFTED
 from ling_edge.kernels.cpu.backend import CpuBackend
 from ling_edge.kernels.cpu.isa import ISA
 from tests import test_kernels as cases
 
 torch.manual_seed(0)
-for scheme in SCHEMES:
+for scheme in DENSE_SCHEMES:
     cases.test_linear_with_norm_and_extra_rows(CpuBackend(), scheme, 139)
-for scheme in SCHEMES[:3]:
+for scheme in DENSE_SCHEMES[:3]:
     cases.test_every_code_decodes_in_every_place_of_a_word(CpuBackend(), scheme, 9)
+for extreme in (False, True):
+    cases.test_rotated_experts_with_every_grid_and_the_largest_sums(CpuBackend(), 9, extreme)
+cases.test_feed_forward(CpuBackend(), 7, SHIFTED, INT8)
 cases.test_kda(CpuBackend(), 33)
 cases.test_attend(CpuBackend(), 3, 62, 2)
 print(ISA.name)

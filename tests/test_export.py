@@ -11,10 +11,10 @@ from compressed_tensors.utils.match import is_match
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from ling_edge import MINIATURE
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
-from ling_edge.format.manifest import MANIFEST
-from ling_edge.format.schemes import FP8, Matrix
+from ling_edge.format.schemes import Matrix
 from ling_edge.quant.checkpoint import Checkpoint
 from ling_edge.quant.export import export
 from ling_edge.quant.source import locate
@@ -23,7 +23,7 @@ from tests.command import ling, refused
 from tests.files import edit_json, fingerprint
 from tests.oracle import dequantized, published, transformers_model
 
-CASES = ["tiny-int4", "flash-int4", "flash-block", "tiny-row", "flash-mixed"]
+CASES = ["tiny-int4", "flash-int4", "flash-block", "tiny-row", "tiny-calibrated", "flash-mixed"]
 SHARD_BYTES = 3_000_000
 LINEAR = torch.nn.Linear(1, 1)
 
@@ -39,36 +39,26 @@ def edit_experts(model, layer, change, only=None):
     save_file({key: folder.tensors[key].clone() for key in load_file(file)}, file)
 
 
-def by_row(matrix):
-    weights = matrix.dequantize()
-    scales = weights.abs().amax(1, keepdim=True) / 448
-    return (weights / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales.expand(-1, matrix.columns // FP8.group)
-
-
 def read(path):
     return json.loads(path.read_text())
 
 
 @pytest.fixture(scope="module")
-def portable(quantized, tmp_path_factory):
+def portable(checkpoint, quantized, tmp_path_factory):
     @functools.cache
     def make(case):
         model, kind = case.split("-")
-        int4, block = (functools.partial(quantized, model, code, code, "bf16") for code in ("int4", "fp8"))
-        if kind in ("int4", "block"):
-            return int4() if kind == "int4" else block()
-        out = shutil.copytree(block() if kind == "row" else int4(), tmp_path_factory.mktemp(case) / "model")
-        schemes = read(out / MANIFEST)["schemes"]
-        rows = [int(name.split(".")[1]) for name in schemes if name.endswith(".experts")]
-        if kind == "mixed":  # layer 3 by block, layer 4 by row, and the rest int4
-            rows = [4]
-            for layer in (3, 4):
-                file, name = f"layer-{layer:02d}.safetensors", f"layers.{layer}.experts"
-                save_file(load_file(int4() / file) | {name: load_file(block() / file)[name]}, out / file)
-                schemes[name] = FP8.name
-            edit_json(out / MANIFEST, schemes=schemes)
-        for layer in rows:
-            edit_experts(out, layer, by_row)
+        if kind in ("int4", "block"):  # the releases' own codes
+            code = "int4" if kind == "int4" else "fp8"
+            return quantized(model, code, code, "bf16")
+        if kind == "mixed":
+            return quantized(model, dense="bf16", portable=True, fp8_layers=frozenset({4}))
+        out, text = tmp_path_factory.mktemp(case), MINIATURE / "held_out.txt"
+        options = {
+            "row": [checkpoint(model), out, "--experts", "fp8"],
+            "calibrated": [checkpoint(model), out, "--calibration", text],
+        }
+        assert ling("quantize", *options[kind], "--portable", "--no-report").code == 0
         return out
 
     return make
@@ -136,12 +126,13 @@ def test_the_fp8_releases_experts_come_back_and_its_other_matrices_are_bf16(chec
 def test_each_layer_of_a_mix_is_declared_as_the_engines_need(exported):
     config = parsed(exported("flash-mixed"))
     assert config.format == "pack-quantized"
-    for layer, expected in {
-        2: ("pack-quantized", "group", None),
-        3: ("float-quantized", "block", ("group", 128, True)),
-        4: ("float-quantized", "channel", ("token", None, True)),
-        6: ("pack-quantized", "group", None),
+    for (case, layer), expected in {
+        ("flash-mixed", 2): ("pack-quantized", "group", None),
+        ("flash-block", 3): ("float-quantized", "block", ("group", 128, True)),
+        ("flash-mixed", 4): ("float-quantized", "channel", ("token", None, True)),
+        ("flash-mixed", 6): ("pack-quantized", "group", None),
     }.items():
+        config = parsed(exported(case))
         for experts in ("mlp.experts", "experts"):  # vLLM's name and SGLang's
             (scheme,) = schemes_of(f"model.layers.{layer}.{experts}.0.up_proj", config)
             inputs = scheme.input_activations
@@ -198,7 +189,7 @@ def test_the_command_writes_int4_that_quantize_reads_back(portable, tmp_path):
     ("recipe", "cause"),
     [
         (("int4", "int4", "int8"), "head is stored as int8"),
-        (("bf16", "int4", "bf16"), "layers.1.experts has negative scales"),
+        (("bf16", "int4", "bf16"), "layers.1.experts is stored as int4-rotated"),
         (("bf16", "fp8", "bf16"), "neither by row nor by 128x128 block"),
         (None, "not a ling-edge model"),
     ],
@@ -211,7 +202,7 @@ def test_a_model_that_is_not_portable_is_refused(checkpoint, quantized, tmp_path
 
 def test_one_negative_scale_in_the_last_matrix_is_found(portable, tmp_path):
     def flip(matrix):
-        codes, scales = matrix.unpack()
+        codes, scales = matrix.codes(), *matrix.sides()
         scales[-1, -1] *= -1
         return codes, scales
 

@@ -7,7 +7,7 @@ import torch
 
 from ling_edge.format.architecture import HEAD, LATENT, ROPE
 from ling_edge.format.experts import RecordLayout
-from ling_edge.format.schemes import BF16, FP8, INT4, INT8, SCHEMES, Matrix
+from ling_edge.format.schemes import BF16, DENSE_SCHEMES, FP8, INT4, INT8, ROTATED, SHIFTED, Matrix
 from ling_edge.kernels.interface import (
     CACHE_WIDTH,
     DECODE_TOKENS,
@@ -27,7 +27,7 @@ from ling_edge.quant.rounding import round_matrix
 from tests.backends import ON_GPU, make_backend, moved, relative_error
 
 TWIN = ReferenceBackend()
-by_code = pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme.code)
+by_code = pytest.mark.parametrize("scheme", DENSE_SCHEMES, ids=lambda scheme: scheme.code)
 
 
 def tolerance(backend, tokens, integer=False):
@@ -60,6 +60,15 @@ def bank(scheme, experts, hidden, width, limit=math.inf):
 def routes(experts, tokens, count=2):
     chosen = torch.rand(tokens, len(experts.slots) - 1).topk(count).indices  # the last expert gets no token
     return Routes(experts, chosen.int(), torch.rand(tokens, count) + 0.5)
+
+
+def feed_forward(backend, x, norm, mlp, chosen):
+    """On the given routes, with whatever the backend readies as it routes."""
+    x, norm, mlp, chosen = (moved(argument, backend.device) for argument in (x, norm, mlp, chosen))
+    if chosen:
+        router = Router(round_matrix(torch.ones(16, x.shape[1]), BF16), torch.zeros(16), 8, 4, 8, 2.5)
+        chosen = chosen._replace(inputs=backend.route(x, norm, moved(router, backend.device), chosen.bank).inputs)
+    return backend.feed_forward(x, norm, mlp, chosen)
 
 
 def kda_case(tokens, heads=2):
@@ -128,7 +137,7 @@ def test_zero_activations_give_zeros(fast, tokens):
 def test_route(fast, tokens, experts, bias):
     """With a negative bias, masking closed groups with 0 rather than minus infinity would choose from them."""
     router = Router(matrix(experts, 128, BF16), bias + 0.1 * torch.randn(experts), 8, 4, 8, 2.5)
-    arguments = torch.randn(tokens, 128), norm(128), router, None
+    arguments = torch.randn(tokens, 128), norm(128), router, bank(INT4, 0, 128, 128)
     actual, expected = on(fast, "route", *arguments), TWIN.route(*arguments)
     assert torch.equal(actual.experts.cpu(), expected.experts)
     assert relative_error(actual.weights, expected.weights) < 1e-5
@@ -137,18 +146,44 @@ def test_route(fast, tokens, experts, bias):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_routes_stay_in_range_on_nan(fast):
     router = Router(matrix(32, 128, BF16), torch.zeros(32), 8, 4, 8, 2.5)
-    experts = on(fast, "route", torch.full((1, 128), torch.nan), norm(128), router, None).experts
+    experts = on(fast, "route", torch.full((1, 128), torch.nan), norm(128), router, bank(INT4, 0, 128, 128)).experts
     assert 0 <= experts.min() <= experts.max() < 32
 
 
 @pytest.mark.parametrize("tokens", [2, 150])
-@pytest.mark.parametrize(("experts", "dense"), [(INT4, INT8), (FP8, BF16), (FP8, INT4), (None, INT8)], ids=str)
+@pytest.mark.parametrize(
+    ("experts", "dense"),
+    [(ROTATED, INT8), (ROTATED, BF16), (SHIFTED, INT8), (INT4, INT8), (FP8, BF16), (FP8, INT4), (None, INT8)],
+    ids=lambda scheme: scheme and scheme.code,
+)
 def test_feed_forward(fast, tokens, experts, dense):
     mlp = Mlp(matrix(512, 128, dense), matrix(128, 256, dense), 0.7)
     x = torch.randn(tokens, 128) / 100  # small, so that the residual hides nothing
     arguments = x, norm(128), mlp, experts and routes(bank(experts, 4, 128, 128, 0.4), tokens)
-    error = relative_error(on(fast, "feed_forward", *arguments), TWIN.feed_forward(*arguments))
-    assert error < 2.5 * tolerance(fast, tokens, dense.zero)
+    error = relative_error(feed_forward(fast, *arguments), TWIN.feed_forward(*arguments))
+    assert error < 2.5 * tolerance(fast, tokens, dense.zero or (experts and experts.zero))
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("extreme", [False, True])
+def test_rotated_experts_with_every_grid_and_the_largest_sums(fast, tokens, extreme):
+    """On the CPU a group's sum of products must fit 16 bits, whatever its neighbour's sign."""
+    experts, x = bank(ROTATED, 4, 384, 256), torch.randn(tokens, 384) / 100
+    for part in (part for record in experts.pool for part in experts.layout.matrices(record)):
+        codes = torch.randint(
+            15 if extreme and part.columns == 384 else 0, 16, (part.rows, part.columns), dtype=torch.uint8
+        )
+        fields = torch.randint(256, (part.rows, part.columns // 16), dtype=torch.uint8).view(torch.int16)
+        part.tiles.copy_(Matrix.pack(ROTATED, codes, fields, (1 + torch.rand(part.rows, 1)) / 2000).tiles)
+    if extreme:  # the transform turns a group's first column into 16 equal activations
+        x = x.sign() * (torch.arange(384) % 16 == 0) / 100
+    idle = Mlp(
+        *(round_matrix(torch.zeros(rows, columns), BF16) for rows, columns in ((256, 384), (384, 128))), math.inf
+    )
+    arguments = x, Norm(torch.ones(384), 1e-6), idle, routes(experts, tokens)
+    assert relative_error(feed_forward(fast, *arguments), TWIN.feed_forward(*arguments)) < 2.5 * tolerance(
+        fast, tokens, True
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 9])
@@ -158,12 +193,10 @@ def test_experts_past_four_gigabytes(fast, tokens):
     pool = torch.empty(first + len(near.pool), near.layout.record_bytes, dtype=torch.uint8, device=fast.device)
     pool[first:] = near.pool  # the rest is never touched, so it takes no memory
     arguments = torch.randn(tokens, 128), norm(128), Mlp(matrix(256, 128, INT8), matrix(128, 128, INT8), math.inf)
-    arguments, chosen = (
-        [moved(argument, fast.device) for argument in arguments],
-        moved(routes(near, tokens), fast.device),
-    )
+    x, weight, mlp = (moved(argument, fast.device) for argument in arguments)
+    chosen = moved(routes(near, tokens), fast.device)._replace(inputs=x)
     far = chosen._replace(bank=ExpertBank(pool, chosen.bank.slots + first, near.layout, math.inf))
-    assert torch.equal(fast.feed_forward(*arguments, far), fast.feed_forward(*arguments, chosen))
+    assert torch.equal(fast.feed_forward(x, weight, mlp, far), fast.feed_forward(x, weight, mlp, chosen))
 
 
 def check_kda(backend, projected, weights, state):
@@ -216,12 +249,15 @@ def test_the_order_of_blocks_changes_nothing(tokens):
         backend = make_backend("triton", wide_blocks=True)
         backend.reverse = reverse
         (projected, weights, state), (*attention, cache) = kda_case(tokens), mla_case(tokens, 70)
-        mlp, chosen = Mlp(matrix(512, 256, INT8), matrix(256, 256, INT8), 1.0), routes(bank(INT4, 4, 256, 128), tokens)
+        mlp, chosen = (
+            Mlp(matrix(512, 256, INT8), matrix(256, 256, INT8), 1.0),
+            routes(bank(ROTATED, 4, 256, 128), tokens),
+        )
         return (
             backend.kda(projected, weights, state, True),
             *state,
             backend.attend(*attention, cache_for(backend, cache)),
-            backend.feed_forward(torch.randn(tokens, 256), norm(256), mlp, chosen),
+            feed_forward(backend, torch.randn(tokens, 256), norm(256), mlp, chosen),
         )
 
     assert all(map(torch.equal, run(False), run(True)))

@@ -79,7 +79,8 @@ def test_each_block_on_the_oracles_inputs_and_routes(checkpoint, quantized, back
         for rows in PREFILL_THEN_DECODE:
             if block.routing:
                 _, weights, experts = layer.mlp.gate(normed[rows])
-                routes = reference.Routes(block.routing[1], experts.int().to(device), weights.to(device))
+                routes = ling.backend.route(x[rows].to(device), block.norm, *block.routing)
+                routes = routes._replace(experts=experts.int().to(device), weights=weights.to(device))
             check(ling.backend.feed_forward(x[rows].to(device), block.norm, block.mlp, routes), added, rows)
         x = x + added
 

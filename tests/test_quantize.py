@@ -17,6 +17,7 @@ from tests.files import edit_tensor, fingerprint
 from tests.oracle import dequantized, published, transformers_model
 
 EXPERT = "model.layers.3.mlp.experts.17.down_proj.weight"
+FAST = Recipe(method="fast")
 
 
 def weight_files(folder):
@@ -24,7 +25,7 @@ def weight_files(folder):
 
 
 def converted(source, out):
-    quantize(locate(source), out, Recipe())
+    quantize(locate(source), out, FAST)
     return weight_files(out)
 
 
@@ -59,10 +60,10 @@ def test_the_mtp_layer_is_kept(checkpoint, quantized):
 def test_the_folder_is_self_contained_and_its_experts_are_page_aligned(quantized):
     names = set(fingerprint(quantized()))
     assert names - set(weight_files(quantized())) == {
-        *("ling-edge.json", "config.json", "generation_config.json"),
+        *("ling-edge.json", "config.json", "generation_config.json", "README.md"),
         *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     }
-    assert json.loads((quantized() / "ling-edge.json").read_text())["format_version"] == 1
+    assert json.loads((quantized() / "ling-edge.json").read_text())["format_version"] == 2
     assert "auto_map" not in json.loads((quantized() / "config.json").read_text())
     data = (quantized() / "layer-03.safetensors").read_bytes()
     size = int.from_bytes(data[:8], "little")
@@ -74,7 +75,7 @@ def test_the_folder_is_self_contained_and_its_experts_are_page_aligned(quantized
 def test_the_int4_releases_codes_and_scales_carry_over(checkpoint, quantized, model):
     source, matrix = published(checkpoint(model, "int4")), stored_expert(quantized(model, "int4"))
     nibbles = (source[f"{EXPERT}_packed"][..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
-    codes, scales = matrix.unpack()
+    codes, scales = matrix.codes(), *matrix.sides()
     assert matrix.scheme is INT4
     assert torch.equal(codes.long(), nibbles)
     assert torch.equal(scales, source[f"{EXPERT}_scale"])
@@ -122,10 +123,10 @@ def test_a_single_file_with_flat_convolutions_gives_the_same_weights(checkpoint,
 
 def test_a_killed_run_never_loads_and_the_same_command_replaces_it(checkpoint, quantized, tmp_path):
     def copy_midway(stage, done, total):
-        if done > total / 2 and not (tmp_path / "killed").exists():
+        if stage == "Quantizing" and done > total / 2 and not (tmp_path / "killed").exists():
             shutil.copytree(tmp_path / "out", tmp_path / "killed")
 
-    quantize(locate(checkpoint()), tmp_path / "out", Recipe(), copy_midway)
+    quantize(locate(checkpoint()), tmp_path / "out", FAST, copy_midway)
     with pytest.raises(ling_edge.LingEdgeError, match="not a finished ling-edge model"):
         ling_edge.load(tmp_path / "killed")
     assert converted(checkpoint(), tmp_path / "killed") == weight_files(quantized())
@@ -135,12 +136,12 @@ def test_a_second_writer_is_turned_away(checkpoint, quantized, tmp_path):
     attempts = []
 
     def intrude(stage, done, total):
-        if done > total / 2 and len(attempts) < 2:
+        if stage == "Quantizing" and done > total / 2 and len(attempts) < 2:
             with pytest.raises(ling_edge.LingEdgeError, match="Another ling-edge") as refusal:
                 converted(checkpoint(), tmp_path / "out")
             attempts.append(refusal)
 
-    quantize(locate(checkpoint()), tmp_path / "out", Recipe(), intrude)
+    quantize(locate(checkpoint()), tmp_path / "out", FAST, intrude)
     assert len(attempts) == 2
     assert weight_files(tmp_path / "out") == weight_files(quantized())
 

@@ -48,7 +48,7 @@ MODEL_DAMAGE = {
     "layer-00.safetensors is missing or truncated": lambda f: truncate(shard(f)),
     "does not match config.json": lambda f: edit_json(f / "config.json", hidden_size=512),
     "not a finished": lambda f: (f / "ling-edge.json").unlink(),
-    "format version 2": lambda f: edit_json(f / "ling-edge.json", format_version=2),
+    "format version 99": lambda f: edit_json(f / "ling-edge.json", format_version=99),
     "damaged or from a newer": lambda f: edit_json(f / "ling-edge.json", schemes={"head": "int3"}),
     "context holds 16": lambda f: edit_json(f / "config.json", max_position_embeddings=16),
 }

@@ -15,6 +15,7 @@ import ling_edge
 from ling_edge.cli.display import results
 from ling_edge.cli.report import show_short_report
 from ling_edge.format.manifest import Coverage, Manifest
+from ling_edge.progress import no_progress
 from ling_edge.quant import accuracy, plot
 from ling_edge.quant.card import write_card
 from ling_edge.quant.intervals import Estimate
@@ -134,7 +135,7 @@ def test_every_point_lies_inside_its_plot(values, logarithmic):
 
 def test_the_short_report_and_the_card(quantized, tmp_path, capsys):
     folder = shutil.copytree(quantized("miniature"), tmp_path / "model")
-    report = accuracy.short_report(folder, locate(ling_edge.MINIATURE))
+    report = accuracy.short_report(folder, locate(ling_edge.MINIATURE), "auto", no_progress)
     overall = report.models[0].measurement.overall
     assert (overall.tokens, report.noise_floor) == (accuracy.SHORT_TOKENS - len(DOMAINS), None)
     show_short_report(report)

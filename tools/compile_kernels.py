@@ -24,7 +24,8 @@ from ling_edge.quant.recipe import Recipe
 from tools.configs import build_config
 from tools.random_model import RandomModel
 
-RECIPES = (Recipe(), Recipe(FP8, BF16), Recipe(INT4, INT4))  # every scheme in each of its roles
+# Every scheme in each of its roles.
+RECIPES = (Recipe(), Recipe(FP8, BF16), Recipe(INT4, INT4, from_int4=True), Recipe(method="quanto"))
 
 
 class CompilingBackend(CudaBackend):

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from ling_edge.format.architecture import Architecture
-from ling_edge.format.tensors import Shape, published_shapes
+from ling_edge.format.tensors import PUBLISHED_IN_FLOAT32, Shape, published_shapes
 from tools.configs import SAMPLING, Config, build_config, vocabulary
-from tools.publish import FLOAT32_TENSORS, Weights, train_tokenizer, write_metadata, write_shards
+from tools.publish import Weights, train_tokenizer, write_metadata, write_shards
 from tools.releases import RELEASES
 
 # A matrix's standard deviation is its gain over the root of its fan-in. The gain is 1 unless listed.
@@ -43,7 +43,7 @@ def draw_weights(config: Config, seed: int) -> Weights:
     for name, shape in published_shapes(architecture).items():
         mean, deviation = _distribution(architecture, name, shape)
         weight = (noise(shape) * deviation).add_(mean)
-        yield name, weight if name.endswith(FLOAT32_TENSORS) else weight.bfloat16()
+        yield name, weight if name.endswith(PUBLISHED_IN_FLOAT32) else weight.bfloat16()
 
 
 def _distribution(architecture: Architecture, name: str, shape: Shape) -> tuple[float, float]:

@@ -14,7 +14,6 @@ from tools.configs import ADDED_TOKENS, Config, ordinary_tokens
 Weights = Iterator[tuple[str, Tensor]]
 
 TEMPLATE = Path(__file__).with_name("chat_template.jinja")
-FLOAT32_TENSORS = ("A_log", "dt_bias", "expert_bias")  # the rest are bf16
 
 # By offset from the end of the ordinary vocabulary. Only the first kind is flagged as special.
 SPECIAL = {0: "<|startoftext|>", 1: "<|endoftext|>", 4: "<|role_end|>", 260: "<role>", 261: "</role>"}

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from ling_edge.format.architecture import Architecture
-from ling_edge.format.folder import ModelFolder
-from ling_edge.format.manifest import Manifest
 from ling_edge.format.schemes import Scheme
-from ling_edge.format.tensors import Kind, Stored, stored_files
+from ling_edge.format.tensors import Kind, Stored
+from ling_edge.format.weights import Weights
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.rounding import round_matrix
 from tools.configs import Config
@@ -15,16 +14,13 @@ from tools.configs import Config
 _DISTINCT_ROWS = 1024
 
 
-class RandomModel(ModelFolder):
+class RandomModel(Weights):
     """Rows repeat and all experts are alike, so it serves for speed and for shapes. On `meta` it takes no memory."""
 
     def __init__(self, config: Config, recipe: Recipe, device: str) -> None:
-        self.config = config
-        self.architecture = Architecture.from_config(config | {"num_nextn_predict_layers": 0})
-        self.stored = {stored.name: stored for file in stored_files(self.architecture).values() for stored in file}
-        schemes = {name: scheme for name, stored in self.stored.items() if (scheme := recipe.scheme(stored))}
-        self.manifest = Manifest("random weights", "bf16", 0, schemes)
-        self.tensors = {name: _draw(stored, schemes.get(name), device) for name, stored in self.stored.items()}
+        architecture = Architecture.from_config(config | {"num_nextn_predict_layers": 0})
+        super().__init__(architecture, recipe.schemes(architecture))
+        self.tensors = {name: _draw(stored, self.schemes.get(name), device) for name, stored in self.stored.items()}
 
 
 def _draw(stored: Stored, scheme: Scheme | None, device: str) -> Tensor:

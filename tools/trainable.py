@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers import BailingHybridConfig
 from transformers.models.bailing_hybrid import modeling_bailing_hybrid as bailing
 
+from ling_edge.format.tensors import PUBLISHED_IN_FLOAT32
 from tools.configs import Config
-from tools.publish import FLOAT32_TENSORS, Weights
+from tools.publish import Weights
 
 CHUNK = 32  # decay is measured from a chunk's middle, and 16 tokens' worth fits in float32
 BALANCE_STEP = 1e-3
@@ -72,7 +73,7 @@ class TrainableLing(nn.Module):
                 name = name.replace(ours, theirs)
             if name.endswith("o_proj.weight") and self._is_mla(int(name.split(".")[2])):
                 name = name.replace("o_proj", "dense")
-            yield from _unstack(name, tensor if name.endswith(FLOAT32_TENSORS) else tensor.bfloat16())
+            yield from _unstack(name, tensor if name.endswith(PUBLISHED_IN_FLOAT32) else tensor.bfloat16())
 
     def _is_mla(self, layer: int) -> bool:
         return self.layer_types[layer] == "full_attention"

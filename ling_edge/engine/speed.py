@@ -12,8 +12,8 @@ from torch import Tensor
 from ling_edge.engine.engine import Engine, Usage
 from ling_edge.engine.sampling import Sampler, Sampling
 from ling_edge.errors import LingEdgeError
-from ling_edge.format.folder import ModelFolder
 from ling_edge.format.tensors import Kind
+from ling_edge.format.weights import Weights
 from ling_edge.progress import Progress, no_progress, single_step
 
 _WARM_UP_TOKENS = 512  # enough to touch nearly every expert's pages
@@ -34,13 +34,13 @@ class Speed:
     memory_bytes_per_second: float
 
 
-def weight_bytes_per_token(folder: ModelFolder) -> int:
+def weight_bytes_per_token(weights: Weights) -> int:
     """Every matrix once, but only the experts that a token is routed to."""
     return sum(
-        folder.record_layout(name).used_bytes * folder.architecture.experts_per_token
-        if folder.stored[name].kind is Kind.EXPERTS
-        else folder.tensors[name].nbytes
-        for name in folder.running_tensors()
+        weights.record_layout(name).used_bytes * weights.architecture.experts_per_token
+        if weights.stored[name].kind is Kind.EXPERTS
+        else weights.tensors[name].nbytes
+        for name in weights.running_tensors()
     )
 
 
@@ -73,9 +73,9 @@ def timed_run(engine: Engine, bias: Tensor, prompt_tokens: int, steps: int, seed
 
 
 def measure(
-    engine: Engine, folder: ModelFolder, bias: Tensor, prompt_tokens: int, new_tokens: int, progress: Progress
+    engine: Engine, weights: Weights, bias: Tensor, prompt_tokens: int, new_tokens: int, progress: Progress
 ) -> Speed:
-    device, context = engine.model.backend.device, folder.architecture.context
+    device, context = engine.model.backend.device, weights.architecture.context
     if prompt_tokens + new_tokens >= context:
         raise LingEdgeError(
             f"{prompt_tokens:,} prompt tokens and {new_tokens:,} new ones do not fit the model's context of "
@@ -83,7 +83,7 @@ def measure(
         )
     with single_step(progress, "Warming up"):
         timed_run(engine, bias, min(_WARM_UP_TOKENS, context // 2), 4, 0, no_progress)
-    usage, traffic = timed_run(engine, bias, prompt_tokens, new_tokens, 1, progress), weight_bytes_per_token(folder)
+    usage, traffic = timed_run(engine, bias, prompt_tokens, new_tokens, 1, progress), weight_bytes_per_token(weights)
     return Speed(
         device=torch.cuda.get_device_name(device)
         if device.type == "cuda"

@@ -9,7 +9,7 @@ from ling_edge.format.json_file import read_json
 from ling_edge.format.schemes import SCHEMES, Scheme
 
 MANIFEST = "ling-edge.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it adds two schemes and two optional fields to 1, so both are read alike
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ class Manifest:
                 f"{folder} is not a finished ling-edge model: it has no {MANIFEST}. Make one with `ling-edge quantize`."
             )
         fields = read_json(path)
-        if fields.get("format_version") != FORMAT_VERSION:
+        if fields.get("format_version") not in range(1, FORMAT_VERSION + 1):
             raise LingEdgeError(
-                f"{folder} is in format version {fields.get('format_version')}, and this ling-edge reads version "
-                f"{FORMAT_VERSION}. Use the ling-edge that wrote it, or quantize again."
+                f"{folder} is in format version {fields.get('format_version')}, and this ling-edge reads versions "
+                f"1 to {FORMAT_VERSION}. Use the ling-edge that wrote it, or quantize again."
             )
         known = {scheme.name: scheme for scheme in SCHEMES}
         try:

@@ -1,11 +1,13 @@
 """How a matrix is stored. CPU and GPU kernels both read this layout as it lies.
 
 A matrix is a run of tiles of 16 rows. A tile holds its codes as 32-bit words [columns / per_word, 16], each word
-being consecutive columns of one row, and then its scales [columns / group, 16]. So one 64-byte vector holds the same
-columns of 16 rows, and a dot product needs no sum across lanes.
+being consecutive columns of one row, and then each of its sides, such as the scales [columns / group, 16]. So one
+64-byte vector holds the same columns of 16 rows, and a dot product needs no sum across lanes.
 """
 
+import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,39 +15,58 @@ from torch import Tensor
 TILE = 16
 ROW_STEP = 4 * TILE  # rows are padded with zeros to what the widest CPU kernel covers at once
 
+# ROTATED gives each 16 weights a byte that holds s and o, low nibble first. After a Hadamard transform, a weight is
+# its row's factor * (LEAST_STEP + s) * (code - (FIRST_ZERO + ZERO_STRIDE o) / ZERO_PARTS).
+HADAMARD = 16
+LEAST_STEP, FIRST_ZERO, ZERO_STRIDE, ZERO_PARTS = 8, 37, 3, 8
+
+
+class Side(NamedTuple):
+    """Numbers that lie beside the codes."""
+
+    dtype: torch.dtype
+    group: int | None  # the columns that share one; None is the whole row
+
+    def tile_bytes(self, columns: int) -> int:
+        return TILE * columns // (self.group or columns) * self.dtype.itemsize
+
 
 @dataclass(frozen=True)
 class Scheme:
-    """weight = value(code) * the scale of its group of columns."""
-
-    code: str
+    name: str  # in manifests
+    code: str  # for short
     bits: int
-    group: int = 0
-    scale_dtype: torch.dtype | None = None
-    zero: int = 0  # integer codes are unsigned, and this one stands for 0
+    sides: tuple[Side, ...] = ()  # the scales come first
+    zero: int = 0  # integer codes are unsigned, and this one is their middle
 
     @property
-    def name(self) -> str:
-        scale = str(self.scale_dtype).removeprefix("torch.")
-        return f"{self.code}-g{self.group}-{scale}" if self.group else self.code
+    def group(self) -> int:
+        """The columns that one entry of the first side covers."""
+        return self.sides[0].group or 0 if self.sides else 0
 
     def code_bytes(self, columns: int) -> int:
         """Of one tile."""
         return TILE * columns * self.bits // 8
 
+    def side_offset(self, side: int, columns: int) -> int:
+        return self.code_bytes(columns) + sum(earlier.tile_bytes(columns) for earlier in self.sides[:side])
+
     def tile_bytes(self, columns: int) -> int:
-        scales = TILE * (columns // self.group) * self.scale_dtype.itemsize if self.scale_dtype else 0
-        return self.code_bytes(columns) + scales
+        return self.side_offset(len(self.sides), columns)
 
     def packed_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return (rows + -rows % ROW_STEP) // TILE, self.tile_bytes(columns)
 
 
-INT4 = Scheme("int4", bits=4, group=32, scale_dtype=torch.bfloat16, zero=8)
-INT8 = Scheme("int8", bits=8, group=128, scale_dtype=torch.bfloat16, zero=128)
-FP8 = Scheme("fp8", bits=8, group=128, scale_dtype=torch.float32)  # e4m3
-BF16 = Scheme("bf16", bits=16)
-SCHEMES = (INT4, INT8, FP8, BF16)
+INT4 = Scheme("int4-g32-bfloat16", "int4", 4, (Side(torch.bfloat16, 32),), zero=8)
+INT8 = Scheme("int8-g128-bfloat16", "int8", 8, (Side(torch.bfloat16, 128),), zero=128)
+FP8 = Scheme("fp8-g128-float32", "fp8", 8, (Side(torch.float32, 128),))  # e4m3
+BF16 = Scheme("bf16", "bf16", 16)
+# Its bytes lie in pairs, as the kernels load them.
+ROTATED = Scheme("int4-rotated-g16", "int4-rotated", 4, (Side(torch.int16, 32), Side(torch.float32, None)), zero=8)
+SHIFTED = Scheme("int4-shifted-g128-bfloat16", "int4-shifted", 4, (Side(torch.bfloat16, 128),) * 2, zero=8)
+DENSE_SCHEMES = (INT4, INT8, FP8, BF16)
+SCHEMES = (*DENSE_SCHEMES, ROTATED, SHIFTED)  # the last two are for routed experts alone
 BY_CODE = {scheme.code: scheme for scheme in SCHEMES}
 
 
@@ -57,46 +78,66 @@ class Matrix:
     columns: int
 
     @classmethod
-    def pack(cls, scheme: Scheme, codes: Tensor, scales: Tensor | None = None) -> "Matrix":
-        """From codes [rows, columns], uint8 (bfloat16 for BF16), and scales [rows, columns / group]."""
+    def pack(cls, scheme: Scheme, codes: Tensor, *sides: Tensor) -> "Matrix":
+        """From codes [rows, columns], uint8 (bfloat16 for BF16), and each side [rows, columns / its group]."""
         rows, columns = codes.shape
-        if scheme is INT4:
+        if scheme.bits == 4:
             # Byte b of a word holds columns b and b + 4, so each nibble plane is a run of four columns.
-            runs = codes.view(rows, -1, 2, 4)
-            codes = (runs[:, :, 0] | runs[:, :, 1] << 4).flatten(1)
+            runs = codes.contiguous().view(torch.int32)
+            codes = runs[:, 0::2] | runs[:, 1::2] << 4
         parts = [codes.contiguous().view(torch.int32)]
-        if scales is not None:
-            parts.append(scales.to(scheme.scale_dtype))
+        parts += [values.to(side.dtype) for values, side in zip(sides, scheme.sides, strict=True)]
         return cls(torch.cat([_to_tiles(part) for part in parts], dim=1), scheme, rows, columns)
 
-    def unpack(self) -> tuple[Tensor, Tensor | None]:
-        """The codes and scales that `pack` took."""
-        scheme, split = self.scheme, self.scheme.code_bytes(self.columns)
-        words = _from_tiles(self.tiles[:, :split], torch.int32)[: self.rows]
-        if scheme.scale_dtype is None:
-            return words.view(torch.bfloat16), None
-        codes = words.view(torch.uint8)
-        if scheme is INT4:
-            runs = codes.view(self.rows, -1, 1, 4)
-            codes = torch.cat([runs & 15, runs >> 4], dim=2).flatten(1)
-        return codes, _from_tiles(self.tiles[:, split:], scheme.scale_dtype)[: self.rows]
+    def codes(self) -> Tensor:
+        words = self._part(0, self.scheme.code_bytes(self.columns), torch.int32)
+        if self.scheme.bits == 4:
+            words = torch.stack([words, words >> 4], dim=2).flatten(1) & 0x0F0F0F0F
+        return words.view(torch.bfloat16 if self.scheme is BF16 else torch.uint8)
+
+    def sides(self) -> list[Tensor]:
+        return [
+            self._part(self.scheme.side_offset(number, self.columns), side.tile_bytes(self.columns), side.dtype)
+            for number, side in enumerate(self.scheme.sides)
+        ]
 
     def dequantize(self) -> Tensor:
-        return dequantize(self.scheme, *self.unpack())
+        return dequantize(self.scheme, self.codes(), *self.sides())
+
+    def _part(self, start: int, size: int, dtype: torch.dtype) -> Tensor:
+        tiles = self.tiles[:, start : start + size].contiguous().view(dtype)
+        return tiles.unflatten(1, (-1, TILE)).transpose(1, 2).flatten(0, 1).contiguous()[: self.rows]
 
 
-def dequantize(scheme: Scheme, codes: Tensor, scales: Tensor | None) -> Tensor:
-    """The float32 weights [rows, columns] that unpacked codes and scales stand for."""
-    if scales is None:
+def dequantize(scheme: Scheme, codes: Tensor, *sides: Tensor) -> Tensor:
+    """The float32 weights [rows, columns] that unpacked codes and sides stand for."""
+    if scheme is BF16:
         return codes.float()
-    values = codes.view(torch.float8_e4m3fn).float() if scheme is FP8 else codes.float() - scheme.zero
-    return (values.unflatten(1, (-1, scheme.group)) * scales.float()[..., None]).flatten(1)
+    if scheme is ROTATED:
+        fields, groups = sides[0].view(torch.uint8)[..., None], codes.unflatten(1, (-1, HADAMARD))
+        values = (LEAST_STEP + (fields & 15)) * (groups - rotated_zero(fields >> 4))
+        return hadamard(values.flatten(1)) * sides[1]
+    values = codes.view(torch.float8_e4m3fn) if scheme is FP8 else codes
+    groups, scales = values.float().unflatten(1, (-1, scheme.group)), sides[0][..., None]
+    return (groups * scales - sides[1][..., None] if scheme is SHIFTED else (groups - scheme.zero) * scales).flatten(1)
+
+
+def rotated_zero(offsets: Tensor) -> Tensor:
+    """The code, not a whole one, that stands for 0."""
+    return (FIRST_ZERO + ZERO_STRIDE * offsets) / ZERO_PARTS
+
+
+def hadamard(x: Tensor) -> Tensor:
+    """Of each 16 consecutive columns. It keeps lengths and is its own inverse, so W x = hadamard(W) hadamard(x)."""
+    return (x.unflatten(-1, (-1, HADAMARD)) @ _hadamard_matrix(x.device)).flatten(-2)
+
+
+@functools.cache
+def _hadamard_matrix(device: torch.device) -> Tensor:
+    signs = [[(-1) ** (row & column).bit_count() for column in range(HADAMARD)] for row in range(HADAMARD)]
+    return torch.tensor(signs, device=device) / HADAMARD**0.5
 
 
 def _to_tiles(part: Tensor) -> Tensor:
     padded = torch.nn.functional.pad(part, (0, 0, 0, -len(part) % ROW_STEP))
     return padded.unflatten(0, (-1, TILE)).transpose(1, 2).flatten(1).contiguous().view(torch.uint8)
-
-
-def _from_tiles(tiles: Tensor, dtype: torch.dtype) -> Tensor:
-    return tiles.contiguous().view(dtype).unflatten(1, (-1, TILE)).transpose(1, 2).flatten(0, 1).contiguous()

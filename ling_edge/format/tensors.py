@@ -1,5 +1,7 @@
 """Which of the publisher's tensors make up each stored tensor, and which keep their precision."""
 
+import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -12,6 +14,7 @@ from ling_edge.format.experts import RecordLayout
 from ling_edge.format.schemes import Scheme
 
 Shape = tuple[int, ...]
+PUBLISHED_IN_FLOAT32 = ("A_log", "dt_bias", "expert_bias")  # by the ends of their names; the rest are bf16
 
 
 class Kind(Enum):
@@ -30,6 +33,7 @@ class Stored:
     kind: Kind
     parts: dict[str, Shape]  # by the publisher's names
     arrange: Callable[[Tensor], Tensor] | None = None
+    layer: int | None = None
 
     @property
     def shape(self) -> Shape:
@@ -51,7 +55,12 @@ class Stored:
             return torch.uint8, (self.shape[0], self.record_layout(scheme).record_bytes)
         return torch.uint8, scheme.packed_shape(*self.shape)
 
+    def size(self, scheme: Scheme | None) -> int:
+        dtype, shape = self.on_disk(scheme)
+        return dtype.itemsize * math.prod(shape)
 
+
+@functools.lru_cache(maxsize=4)  # flash's 64,000 names take a tenth of a second
 def stored_files(architecture: Architecture) -> dict[str, list[Stored]]:
     """Every weight file of a model folder, with its tensors in order."""
     files = {"ends.safetensors": list(end_tensors(architecture))}
@@ -60,10 +69,13 @@ def stored_files(architecture: Architecture) -> dict[str, list[Stored]]:
     return files
 
 
+def stored_tensors(architecture: Architecture) -> Iterator[Stored]:
+    return (stored for file in stored_files(architecture).values() for stored in file)
+
+
 def published_shapes(architecture: Architecture) -> dict[str, Shape]:
     """Every tensor of the publisher's bf16 checkpoint."""
-    tensors = (stored for file in stored_files(architecture).values() for stored in file)
-    return {name: shape for stored in tensors for name, shape in stored.parts.items()}
+    return {name: shape for stored in stored_tensors(architecture) for name, shape in stored.parts.items()}
 
 
 def end_tensors(a: Architecture) -> Iterator[Stored]:
@@ -86,6 +98,7 @@ def layer_tensors(a: Architecture, layer: int) -> list[Stored]:
             stored.kind,
             {f"model.layers.{layer}.{name}": shape for name, shape in stored.parts.items()},
             stored.arrange,
+            layer,
         )
         for stored in tensors
     ]

@@ -26,9 +26,13 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
 
 
+def activate(projected: Tensor, limit: float) -> Tensor:
+    gate, up = projected.chunk(2, dim=-1)
+    return silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+
+
 def swiglu(x: Tensor, mlp: Mlp) -> Tensor:
-    gate, up = (x @ mlp.gate_up.dequantize().T).chunk(2, dim=-1)
-    return (silu(gate).clamp(max=mlp.limit) * up.clamp(-mlp.limit, mlp.limit)) @ mlp.down.dequantize().T
+    return activate(x @ mlp.gate_up.dequantize().T, mlp.limit) @ mlp.down.dequantize().T
 
 
 def rotate(x: Tensor, rotations: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class Kda:
             convolution=load.tensor("convolution"),
             decay_rate=load.tensor("decay_log_rate").exp(),
             decay_bias=load.tensor("decay_bias"),
-            decay_floor=load.folder.architecture.decay_floor,
+            decay_floor=load.weights.architecture.decay_floor,
             norm=load.norm("output_norm"),
         )
 
@@ -42,7 +42,7 @@ class Mla:
         self.backend, self.layer = backend, layer
         self.norm = load.norm("attention_norm")
         self.query, self.compress, self.output = load.matrix("query"), load.matrix("compress"), load.matrix("output")
-        self.query_norm = load.norm("query_norm") if load.folder.architecture.query_rank else None
+        self.query_norm = load.norm("query_norm") if load.weights.architecture.query_rank else None
         self.weights = MlaWeights(load.norm("latent_norm"), load.matrix("key_up"), load.matrix("value_up"))
 
     def __call__(self, x: Tensor, state: State, advance: bool) -> Tensor:
@@ -60,7 +60,7 @@ class FeedForward:
     """A dense MLP, or a shared expert beside routed ones."""
 
     def __init__(self, backend: Backend, load: Loader, layer: int) -> None:
-        a = load.folder.architecture
+        a = load.weights.architecture
         self.backend = backend
         self.norm = load.norm("mlp_norm")
         self.mlp = Mlp(load.matrix("gate_up"), load.matrix("down"), a.mlp_limit(layer))
@@ -68,7 +68,7 @@ class FeedForward:
         if a.is_moe(layer):
             selection = a.groups, a.groups_per_token, a.experts_per_token
             slots = torch.arange(a.experts, dtype=torch.int32, device=backend.device)
-            layout = load.folder.record_layout(f"{load.prefix}experts")
+            layout = load.weights.record_layout(f"{load.prefix}experts")
             self.routing = (
                 Router(load.matrix("router"), load.tensor("router_bias"), *selection, a.routed_scale),
                 ExpertBank(load.tensor("experts"), slots, layout, a.expert_limit(layer)),

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ling_edge.format.folder import ModelFolder
+from ling_edge.format.weights import Weights
 from ling_edge.kernels.interface import Backend
 from ling_edge.model.blocks import FeedForward, Kda, Mla, Observer
 from ling_edge.model.loader import Loader
@@ -10,19 +10,23 @@ from ling_edge.model.state import State
 from ling_edge.progress import Progress, no_progress
 
 
+def build_layer(weights: Weights, backend: Backend, layer: int) -> tuple[Kda | Mla, FeedForward]:
+    load = Loader(weights, backend.device, f"layers.{layer}.")
+    attention = Mla if weights.architecture.is_mla(layer) else Kda
+    return attention(backend, load, layer), FeedForward(backend, load, layer)
+
+
 class Ling:
     """The trunk of a Ling 3.0 model. It holds weights only; a `State` holds a sequence."""
 
-    def __init__(self, folder: ModelFolder, backend: Backend, progress: Progress = no_progress) -> None:
-        self.architecture, self.backend = folder.architecture, backend
-        self.embedding = folder.tensors["embedding"]  # stays on the host: a token needs one row
-        ends = Loader(folder, backend.device)
+    def __init__(self, weights: Weights, backend: Backend, progress: Progress = no_progress) -> None:
+        self.architecture, self.backend = weights.architecture, backend
+        self.embedding = weights.tensors["embedding"]  # stays on the host: a token needs one row
+        ends = Loader(weights, backend.device)
         self.norm, self.head = ends.norm("norm"), ends.matrix("head")
         self.layers: list[tuple[Kda | Mla, FeedForward]] = []
         for layer in range(self.architecture.layers):
-            load = Loader(folder, backend.device, f"layers.{layer}.")
-            attention = Mla if self.architecture.is_mla(layer) else Kda
-            self.layers.append((attention(backend, load, layer), FeedForward(backend, load, layer)))
+            self.layers.append(build_layer(weights, backend, layer))
             progress("Loading layers", layer + 1, self.architecture.layers)
 
     def embed(self, tokens: Sequence[int]) -> Tensor:

@@ -51,6 +51,14 @@ def _portable(builder: ir.IRBuilder, sums: ir.Value, unsigned: ir.Value, signed:
     return sums
 
 
+def dot_pairs(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+    """The dot product of the two signed halves of each 32-bit lane. LLVM finds each processor's instruction for it."""
+    count = 2 * left.type.count
+    halves, wide = ir.VectorType(INT16, count), ir.VectorType(INT32, count)
+    products = builder.mul(*(builder.sext(builder.bitcast(operand, halves), wide) for operand in (left, right)))
+    return builder.add(*(shuffle(builder, products, list(range(half, count, 2))) for half in range(2)))
+
+
 def _choose() -> Isa:
     """By the features that Numba compiles for, which NUMBA_CPU_FEATURES can narrow."""
     features = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))

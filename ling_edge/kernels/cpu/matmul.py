@@ -3,7 +3,7 @@
 import numpy as np
 from numba import prange
 
-from ling_edge.format.schemes import INT4, INT8, TILE
+from ling_edge.format.schemes import INT4, INT8, ROTATED, TILE, Scheme
 from ling_edge.kernels.cpu.compilation import Bytes, Floats, Ints, kernel
 from ling_edge.kernels.cpu.tile import (
     INT4_START_WORD,
@@ -11,12 +11,14 @@ from ling_edge.kernels.cpu.tile import (
     RUN,
     RUN_WORDS,
     SCALE_WORD,
+    SUMS_WORD,
     TILE_ROWS,
     multiply_tile,
 )
 from ling_edge.kernels.cpu.vector import (
     address,
     fma,
+    hadamard,
     inline,
     largest,
     load,
@@ -33,24 +35,37 @@ from ling_edge.kernels.cpu.vector import (
 )
 
 _INT4_ZERO, _INT8_ZERO = INT4.zero, INT8.zero
+FLOATS, INTEGERS, ROTATED_INTEGERS = range(3)  # the forms of an operand
+_FIRST_HALF = (np.arange(RUN) < RUN // 2).astype(np.float32)
 
 
-def operand_width(columns: int, integer: bool) -> int:
-    return columns // RUN * RUN_WORDS if integer else columns
+def operand_form(scheme: Scheme) -> int:
+    return ROTATED_INTEGERS if scheme is ROTATED else INTEGERS if scheme.zero else FLOATS
+
+
+def operand_width(columns: int, form: int) -> int:
+    return columns if form == FLOATS else columns // RUN * RUN_WORDS
 
 
 @inline
-def _put_run(operand: Floats, token: int, run: int, values: Floats, integer: bool) -> None:
-    if not integer:
+def _put_run(operand: Floats, token: int, run: int, values: Floats, form: int) -> None:
+    if form == FLOATS:
         store(operand, (token, run * RUN), values)
         return
+    if form == ROTATED_INTEGERS:
+        values = hadamard(values)
     scale = max(largest(magnitude(values)) / np.float32(127), np.float32(1e-30))
     codes = rounded(values * (np.float32(1) / scale))
     start, code_sum = run * RUN_WORDS, total(codes)
     store_int8(operand, (token, start), codes)
     operand[token, start + SCALE_WORD] = scale + 0 * code_sum  # keeps a NaN, which the codes cannot
-    operand[token, start + INT4_START_WORD] = np.int32(-_INT4_ZERO * code_sum).view(np.float32)
-    operand[token, start + INT8_START_WORD] = np.int32(-_INT8_ZERO * code_sum).view(np.float32)
+    if form == ROTATED_INTEGERS:
+        first = total(codes * load(_FIRST_HALF, 0, RUN))
+        both = np.int32(first) & 0xFFFF | np.int32(code_sum - first) << 16
+        operand[token, start + SUMS_WORD] = np.int32(both).view(np.float32)
+    else:
+        operand[token, start + INT4_START_WORD] = np.int32(-_INT4_ZERO * code_sum).view(np.float32)
+        operand[token, start + INT8_START_WORD] = np.int32(-_INT8_ZERO * code_sum).view(np.float32)
 
 
 @inline
@@ -62,8 +77,8 @@ def inverse_rms(x: Floats, token: int, columns: int, epsilon: float) -> np.float
     return np.float32(1 / np.sqrt(total(squares) / columns + epsilon))
 
 
-@kernel("f4[:, :], f4[::1], f8, b1, f4[:, ::1]")
-def normalize(x: Floats, weight: Floats, epsilon: float, integer: bool, operand: Floats) -> None:
+@kernel("f4[:, :], f4[::1], f8, i8, f4[:, ::1]")
+def normalize(x: Floats, weight: Floats, epsilon: float, form: int, operand: Floats) -> None:
     """An empty `weight` means no norm."""
     for token in prange(len(x)):
         factor = inverse_rms(x, token, len(weight), epsilon) if len(weight) else np.float32(1)
@@ -71,17 +86,17 @@ def normalize(x: Floats, weight: Floats, epsilon: float, integer: bool, operand:
             values = load(x, (token, run * RUN), RUN)
             if len(weight):
                 values = values * factor * load(weight, run * RUN, RUN)
-            _put_run(operand, token, run, values, integer)
+            _put_run(operand, token, run, values, form)
 
 
-@kernel("f4[:, ::1], f8, b1, f4[:, ::1]")
-def activate(gate_up: Floats, limit: float, integer: bool, operand: Floats) -> None:
+@kernel("f4[:, ::1], f8, i8, f4[:, ::1]")
+def activate(gate_up: Floats, limit: float, form: int, operand: Floats) -> None:
     width = gate_up.shape[1] // 2
     for token in prange(len(gate_up)):
         for run in range(width // RUN):
             gate, up = load(gate_up, (token, run * RUN), RUN), load(gate_up, (token, width + run * RUN), RUN)
             values = minimum(gate * sigmoid(gate), limit) * minimum(maximum(up, -limit), limit)
-            _put_run(operand, token, run, values, integer)
+            _put_run(operand, token, run, values, form)
 
 
 @inline

@@ -8,24 +8,31 @@ from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ling_edge.format.schemes import BF16, INT4, SCHEMES, TILE, Scheme
-from ling_edge.kernels.cpu.isa import INT16, ISA
+from ling_edge.format import schemes
+from ling_edge.format.architecture import WIDTH_STEP
+from ling_edge.format.schemes import BF16, ROTATED, SCHEMES, SHIFTED, TILE, Scheme
+from ling_edge.kernels.cpu.isa import INT16, ISA, dot_pairs
 from ling_edge.kernels.cpu.vector import FLOAT, INT8, INT32, broadcast, call, call_lanewise, constant, intrinsic
 
 TILE_ROWS = ISA.lanes * ISA.vectors
-# Integer schemes take activations in runs of 32: their int8 codes, a float32 scale, and for each of INT4 and INT8
-# the int32 that cancels its zero code.
+# Integer schemes take activations in runs of 32: their int8 codes, a float32 scale, and for each of 4 and 8 bits
+# the int32 that cancels the zero code. ROTATED takes instead the sum of each 16 codes, as two int16.
 RUN, RUN_WORDS = 32, 11
 SCALE_WORD, INT4_START_WORD, INT8_START_WORD = 8, 9, 10
+SUMS_WORD = 9
 
 _INT64 = ir.IntType(64)
 _LINE = 4 * TILE  # bytes: one word of each row of a tile
 _PREFETCH_BYTES = 2048
 _WORDS, _FLOATS = ir.VectorType(INT32, ISA.lanes), ir.VectorType(FLOAT, ISA.lanes)
+_HALF_BIASES = 0x80008000
+
+Cells = dict[tuple[int, int], ir.Value]  # by token and vector of rows
 
 
 class _Emitter:
@@ -40,11 +47,16 @@ class _Emitter:
     ) -> None:
         self.builder, self.scheme, self.columns, self.inputs = builder, scheme, columns, inputs
         self.code_bytes = builder.mul(columns, _INT64(scheme.code_bytes(1)))
-        step = scheme.group or RUN
-        tile_bytes = builder.mul(builder.udiv(columns, _INT64(step)), _INT64(scheme.tile_bytes(step)))
+        tile_bytes = self.side_offset(len(scheme.sides))
         self.tiles = [self.at(tiles, tile_bytes, row // TILE) for row in range(0, TILE_ROWS, ISA.lanes)]
         self.ahead = ahead
         self.cells = list(product(range(len(inputs)), range(ISA.vectors)))  # (token, vector of rows)
+
+    def side_offset(self, side: int) -> ir.Value:
+        """It grows evenly with the columns, from what the sides that cover a whole row take."""
+        one, two = (self.scheme.side_offset(side, steps * WIDTH_STEP) for steps in (1, 2))
+        steps = self.builder.udiv(self.columns, _INT64(WIDTH_STEP))
+        return self.builder.add(self.builder.mul(steps, _INT64(two - one)), _INT64(2 * one - two))
 
     def at(self, pointer: ir.Value, index: ir.Value, stride: int) -> ir.Value:
         return self.builder.gep(pointer, [self.builder.mul(index, _INT64(stride))])
@@ -59,7 +71,7 @@ class _Emitter:
     def spread(self, pointer: ir.Value, word: int, kind: ir.Type) -> ir.Value:
         return broadcast(self.builder, self.read(pointer, 4 * word, kind), ISA.lanes)
 
-    def accumulators(self) -> dict[tuple[int, int], ir.Value]:
+    def accumulators(self) -> Cells:
         return {cell: cgutils.alloca_once_value(self.builder, _FLOATS(None)) for cell in self.cells}
 
     def add_product(self, accumulator: ir.Value, left: ir.Value, right: ir.Value) -> None:
@@ -86,53 +98,92 @@ class _Emitter:
             vectors.append(self.read(start, 4 * lane, _WORDS))
         return vectors
 
-    def scales(self, group: ir.Value) -> list[ir.Value]:
-        assert self.scheme.scale_dtype
-        builder, size, vectors = self.builder, self.scheme.scale_dtype.itemsize, []
+    def side(self, side: int, group: ir.Value) -> list[ir.Value]:
+        """One group's entries, per vector of rows: floats, or int16 as they are."""
+        builder, dtype, vectors = self.builder, self.scheme.sides[side].dtype, []
+        element = FLOAT if dtype.itemsize == 4 else INT16
         for vector, tile in enumerate(self.tiles):
-            start = self.at(builder.gep(tile, [self.code_bytes]), group, TILE * size)
-            offset = size * (vector * ISA.lanes % TILE)
+            start = self.at(builder.gep(tile, [self.side_offset(side)]), group, TILE * dtype.itemsize)
             self.prefetch(builder.gep(start, [self.ahead]))
-            if size == 4:
-                vectors.append(self.read(start, offset, _FLOATS))
-            else:
-                bits = builder.zext(self.read(start, offset, ir.VectorType(INT16, ISA.lanes)), _WORDS)
-                vectors.append(builder.bitcast(builder.shl(bits, _word(16)), _FLOATS))
+            values = self.read(start, dtype.itemsize * (vector * ISA.lanes % TILE), ir.VectorType(element, ISA.lanes))
+            if dtype is torch.bfloat16:
+                values = builder.bitcast(builder.shl(builder.zext(values, _WORDS), _word(16)), _FLOATS)
+            vectors.append(values)
         return vectors
 
-    def integer_product(self) -> dict[tuple[int, int], ir.Value]:
+    def add_dots(self, sums: Cells, run: ir.Value, inputs: list[ir.Value], first: int, end: int) -> None:
+        """Adds the products of codes and activations over those columns of a run."""
+        builder, bits = self.builder, self.scheme.bits
+        planes, per_word = 8 // bits, 32 // bits
+        for line in range(first // per_word, end // per_word):
+            words = self.words(builder.add(builder.mul(run, _INT64(RUN // per_word)), _INT64(line)))
+            for plane in range(planes):
+                codes = words
+                if bits == 4:
+                    codes = [builder.and_(builder.lshr(w, _word(4 * plane)), _word(0x0F0F0F0F)) for w in words]
+                for token, vector in self.cells:
+                    four = self.spread(inputs[token], line * planes + plane, INT32)
+                    sums[token, vector] = ISA.dot(builder, sums[token, vector], codes[vector], four, bits)
+
+    def product(self) -> Cells:
+        if self.scheme is ROTATED:
+            return self.rotated_product()
+        return self.integer_product() if self.scheme.zero else self.float_product()
+
+    def integer_product(self) -> Cells:
         builder, scheme, totals = self.builder, self.scheme, self.accumulators()
-        planes, lines = 8 // scheme.bits, RUN * scheme.bits // 32
         with self.loop(self.columns, RUN) as run:
             inputs = [self.at(row, run, 4 * RUN_WORDS) for row in self.inputs]
-            start = INT4_START_WORD if scheme is INT4 else INT8_START_WORD
-            sums = {(token, vector): self.spread(inputs[token], start, INT32) for token, vector in self.cells}
-            for line in range(lines):
-                words = self.words(builder.add(builder.mul(run, _INT64(lines)), _INT64(line)))
-                for plane in range(planes):
-                    codes = words
-                    if scheme is INT4:
-                        codes = [builder.and_(builder.lshr(w, _word(4 * plane)), _word(0x0F0F0F0F)) for w in words]
-                    for token, vector in self.cells:
-                        four = self.spread(inputs[token], line * planes + plane, INT32)
-                        sums[token, vector] = ISA.dot(builder, sums[token, vector], codes[vector], four, scheme.bits)
-            scales = self.scales(builder.udiv(run, _INT64(scheme.group // RUN)))
+            word = INT4_START_WORD if scheme.bits == 4 else INT8_START_WORD
+            starts = {(token, vector): self.spread(inputs[token], word, INT32) for token, vector in self.cells}
+            self.add_dots(sums := dict(starts), run, inputs, 0, RUN)
+            group = builder.udiv(run, _INT64(scheme.group // RUN))
+            scales, *shifts = (self.side(side, group) for side in range(len(scheme.sides)))
             for token, vector in self.cells:
-                scale = builder.fmul(scales[vector], self.spread(inputs[token], SCALE_WORD, FLOAT))
-                self.add_product(totals[token, vector], builder.sitofp(sums[token, vector], _FLOATS), scale)
+                terms = [(sums[token, vector], scales[vector])]
+                if scheme is SHIFTED:  # the start is -8 times the activations' sum, so this swaps zero for shift
+                    eighth = builder.fmul(shifts[0][vector], constant(FLOAT, 1 / scheme.zero, ISA.lanes))
+                    terms.append((starts[token, vector], builder.fsub(eighth, scales[vector])))
+                for whole, factor in terms:
+                    scale = builder.fmul(factor, self.spread(inputs[token], SCALE_WORD, FLOAT))
+                    self.add_product(totals[token, vector], builder.sitofp(whole, _FLOATS), scale)
         return totals
 
-    def float_product(self) -> dict[tuple[int, int], ir.Value]:
+    def rotated_product(self) -> Cells:
+        """A group's sum fits 16 bits, so a run's two share a lane, and one instruction applies both of their steps."""
+        builder, totals, size = self.builder, self.accumulators(), schemes.HADAMARD
+        with self.loop(self.columns, RUN) as run:
+            inputs = [self.at(row, run, 4 * RUN_WORDS) for row in self.inputs]
+            sums = dict.fromkeys(self.cells, _word(_HALF_BIASES))  # so that neither half borrows from the other
+            self.add_dots(sums, run, inputs, 0, size)
+            sums = {cell: _swap_halves(builder, value) for cell, value in sums.items()}
+            self.add_dots(sums, run, inputs, size, RUN)
+            grids = [_rotated_grid(builder, pairs) for pairs in self.side(0, run)]
+            for token, vector in self.cells:
+                (steps, offsets), both = grids[vector], builder.xor(sums[token, vector], _word(_HALF_BIASES))
+                shifted = dot_pairs(builder, self.spread(inputs[token], SUMS_WORD, INT32), offsets)
+                whole = builder.sitofp(builder.add(dot_pairs(builder, both, steps), shifted), _FLOATS)
+                self.add_product(totals[token, vector], whole, self.spread(inputs[token], SCALE_WORD, FLOAT))
+        part = constant(FLOAT, 1 / schemes.ZERO_PARTS, ISA.lanes)
+        factors = [builder.fmul(factor, part) for factor in self.side(1, _INT64(0))]
+        for (_, vector), total in totals.items():
+            builder.store(builder.fmul(builder.load(total), factors[vector]), total)
+        return totals
+
+    def float_product(self) -> Cells:
         if self.scheme is BF16:
             return self.float_sums(_INT64(0), self.columns)
         totals, size = self.accumulators(), self.scheme.group
         with self.loop(self.columns, size) as group:
-            sums, scales = self.float_sums(self.builder.mul(group, _INT64(size // 4)), _INT64(size)), self.scales(group)
+            sums, scales = (
+                self.float_sums(self.builder.mul(group, _INT64(size // 4)), _INT64(size)),
+                self.side(0, group),
+            )
             for cell in self.cells:
                 self.add_product(totals[cell], self.builder.load(sums[cell]), scales[cell[1]])
         return totals
 
-    def float_sums(self, first_line: ir.Value, columns: ir.Value) -> dict[tuple[int, int], ir.Value]:
+    def float_sums(self, first_line: ir.Value, columns: ir.Value) -> Cells:
         sums, per_word = self.accumulators(), 32 // self.scheme.bits
         with self.loop(columns, per_word) as index:
             line = self.builder.add(first_line, index)
@@ -155,6 +206,26 @@ class _Emitter:
 
 def _word(value: int) -> ir.Constant:
     return constant(INT32, value, ISA.lanes)
+
+
+def _swap_halves(builder: ir.IRBuilder, words: ir.Value) -> ir.Value:
+    return builder.or_(builder.shl(words, _word(16)), builder.lshr(words, _word(16)))
+
+
+def _rotated_grid(builder: ir.IRBuilder, pairs: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """What multiplies two groups' sums of products (the first in the upper half), and their sums of activations."""
+    count = 2 * ISA.lanes
+
+    def half(value: int) -> ir.Constant:
+        return constant(INT16, value, count)
+
+    fields = builder.zext(builder.bitcast(pairs, ir.VectorType(INT8, count)), ir.VectorType(INT16, count))
+    steps = builder.add(builder.and_(fields, half(15)), half(schemes.LEAST_STEP))
+    zeros = builder.add(
+        builder.mul(builder.lshr(fields, half(4)), half(-schemes.ZERO_STRIDE)), half(-schemes.FIRST_ZERO)
+    )
+    scaled = builder.bitcast(builder.mul(steps, half(schemes.ZERO_PARTS)), _WORDS)
+    return _swap_halves(builder, scaled), builder.bitcast(builder.mul(steps, zeros), _WORDS)
 
 
 @intrinsic
@@ -182,7 +253,7 @@ def multiply_tile(
             with builder.if_then(builder.and_(fits, builder.icmp_signed("==", chosen, _INT64(number)))):
                 rows = [address(inputs, token) for token in range(count)]
                 emitter = _Emitter(builder, scheme, builder.inttoptr(tiles, octets), ahead, columns, rows)
-                totals = emitter.integer_product() if scheme.zero else emitter.float_product()
+                totals = emitter.product()
                 for (token, vector), total in totals.items():
                     target = emitter.at(address(outputs, token), builder.add(row, _INT64(vector * ISA.lanes)), 4)
                     builder.store(builder.load(total), builder.bitcast(target, _FLOATS.as_pointer()), align=4)

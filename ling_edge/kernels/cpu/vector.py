@@ -14,6 +14,8 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
+from ling_edge.format.schemes import HADAMARD
+
 FLOAT, INT32, INT8 = ir.FloatType(), ir.IntType(32), ir.IntType(8)
 # Numba's type hints lack some options, and count the typing context among an intrinsic's arguments.
 njit: Any = numba.njit
@@ -181,10 +183,20 @@ def _exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return builder.fmul(series, builder.bitcast(builder.shl(biased, constant(INT32, 23, lanes)), x.type))
 
 
+def _hadamard(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    lanes = range(x.type.count)
+    for bit in (1 << stage for stage in range(HADAMARD.bit_length() - 1)):
+        signs = ir.Constant(x.type, [-1.0 if lane & bit else 1.0 for lane in lanes])
+        x = call_lanewise(builder, "fmuladd", x, signs, shuffle(builder, x, [lane ^ bit for lane in lanes]))
+    return builder.fmul(x, constant(FLOAT, HADAMARD**-0.5, len(lanes)))
+
+
 fma = _lanewise(lambda builder, *operands: call_lanewise(builder, "fmuladd", *operands))
 magnitude = _lanewise(lambda builder, x: call_lanewise(builder, "fabs", x))
 rounded = _lanewise(lambda builder, x: call_lanewise(builder, "rint", x))
 maximum, minimum, exp = _lanewise(_larger), _lanewise(_smaller), _lanewise(_exp)
+hadamard = _lanewise(_hadamard)
+if_less = _lanewise(lambda builder, a, b, yes, no: builder.select(builder.fcmp_ordered("<", a, b), yes, no))
 
 
 def _reduction(combine: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]) -> Any:

@@ -1,7 +1,9 @@
-"""Norms and SwiGLU, and the scaled fp16 operand that tensor cores take."""
+"""Norms, SwiGLU and the Hadamard transform, and the scaled fp16 operand that tensor cores take."""
 
 import triton
 import triton.language as tl
+
+from ling_edge.kernels.cuda.constants import HADAMARD
 
 
 @triton.jit
@@ -12,6 +14,16 @@ def swiglu(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
 @triton.jit
 def inverse_rms(x: tl.tensor, epsilon: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / COLUMNS + epsilon)
+
+
+@triton.jit
+def hadamard(x: tl.tensor) -> tl.tensor:
+    """Of each 16 consecutive values. A round combines neighbours, and moves that bit of the index to the top."""
+    values = tl.reshape(x, (x.numel // HADAMARD, HADAMARD // 2, 2))
+    for _ in tl.static_range(4):
+        even, odd = tl.split(values)
+        values = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), values.shape)
+    return tl.reshape(values, x.shape) * 0.25
 
 
 @triton.jit
@@ -33,6 +45,7 @@ def prepare(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
+    ROTATE: tl.constexpr,
 ) -> None:
     """operand * scales = x, or norm(x), or with a `limit` the SwiGLU of x's two halves."""
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
@@ -42,6 +55,8 @@ def prepare(
         values = swiglu(values, tl.load(x + row * stride + COLUMNS + column, inside, 0), limit)
     if norm is not None:
         values *= inverse_rms(values, epsilon, COLUMNS) * tl.load(norm + column, column < COLUMNS, 0)
+    if ROTATE:
+        values = hadamard(values)
     scale = fp16_scale(tl.max(tl.abs(values), 1, keep_dims=True))
     tl.store(operand + row * COLUMNS + column, values * (1 / scale), inside)
     tl.store(scales + row, scale, row < count)

@@ -1,3 +1,4 @@
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -5,7 +6,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ling_edge.format.architecture import HEAD, LATENT, ROPE
-from ling_edge.format.schemes import TILE, Matrix
+from ling_edge.format.schemes import ROTATED, TILE, Matrix
 from ling_edge.kernels.cuda import activations, attention, kda, matmul, matvec, routing
 from ling_edge.kernels.cuda.tuning import Launch, Tuning
 from ling_edge.kernels.interface import (
@@ -22,6 +23,7 @@ from ling_edge.kernels.interface import (
 )
 
 _TALL = 4096  # rows
+_STRIP = 512  # columns: a group of the Hadamard transform for each thread of a warp
 _NO_NORM = (None, 0.0)
 
 
@@ -71,31 +73,32 @@ class CudaBackend:
         return out[:, : matrix.rows + (extra.rows if extra else 0)]
 
     def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
-        tokens, count = len(x), router.experts_per_token
-        logits = self.empty(tokens, _padded_rows(router.matrix))
+        (tokens, hidden), count = x.shape, router.experts_per_token
+        logits, inputs, strip = self.empty(tokens, _padded_rows(router.matrix)), None, math.gcd(hidden, _STRIP)
         if tokens <= DECODE_TOKENS:
             self._matvec(x, router.matrix, logits, norm=norm)
+            inputs = self.empty(tokens, hidden)
         else:
             operand = self._prepare(x, norm=norm, dtype=torch.float32)
             self._matmul(operand, router.matrix, logits, self.tuning.router_matmul)
-        routes = Routes(bank, self.empty(tokens, count, dtype=torch.int32), self.empty(tokens, count))
-        arguments = logits, logits.stride(0), router.bias, router.scale, routes.experts, routes.weights
+        routes = Routes(bank, self.empty(tokens, count, dtype=torch.int32), self.empty(tokens, count), inputs)
+        arguments = logits, logits.stride(0), router.bias, router.scale, *routes[1:], x, *norm
         shape = router.groups, len(router.bias) // router.groups, router.groups_per_token, count
-        self.launch(routing.select, (tokens,), *arguments, *shape, num_warps=1)
+        readying = hidden, next_power_of_2(hidden), strip, bank.layout.scheme is ROTATED
+        grid = tokens, 1 if inputs is None else 1 + hidden // strip
+        self.launch(routing.select, grid, *arguments, *shape, *readying, num_warps=1)
         return routes
 
     def feed_forward(self, x: Tensor, norm: Norm, mlp: Mlp, routes: Routes | None) -> Tensor:
         if len(x) <= DECODE_TOKENS:
             return self._fused_feed_forward(x, norm, mlp, routes)
-        operand, projected, out = (
-            self._prepare(x, norm=norm),
-            self.empty(len(x), mlp.gate_up.rows),
-            self.empty(*x.shape),
-        )
+        operand = self._prepare(x, norm=norm)
+        projected, out = self.empty(len(x), mlp.gate_up.rows), self.empty(*x.shape)
         self._matmul(operand, mlp.gate_up, projected, self.tuning.matmul)
         self._matmul(self._prepare(projected, limit=mlp.limit), mlp.down, out, self.tuning.matmul, residual=x)
         if routes:
-            self._add_grouped_experts(operand, routes, out)
+            rotate = routes.bank.layout.scheme is ROTATED
+            self._add_grouped_experts(self._prepare(x, norm=norm, rotate=True) if rotate else operand, routes, out)
         return out
 
     def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
@@ -173,10 +176,11 @@ class CudaBackend:
             shape |= {"CODE": layout.scheme.code, "WIDTH": layout.width, "ROUTES": count}
             shape |= {"pool": bank.pool, "slots": bank.slots, "experts": routes.experts}
             shape |= {"RECORD_BYTES": layout.record_bytes}
-            first, second = {"weights": routes.weights, "limit": bank.limit}, {"DOWN_OFFSET": layout.down_offset}
+            first = {"weights": routes.weights, "inputs": routes.inputs, "limit": bank.limit}
+            second = {"DOWN_OFFSET": layout.down_offset}
         else:
             shape |= dict.fromkeys(("pool", "slots", "experts", "CODE", "RECORD_BYTES")) | {"WIDTH": 0, "ROUTES": 0}
-            first, second = {"weights": None, "limit": 0.0}, {"DOWN_OFFSET": 0}
+            first, second = {"weights": None, "inputs": None, "limit": 0.0}, {"DOWN_OFFSET": 0}
         width = shape["MLP_WIDTH"] + shape["ROUTES"] * shape["WIDTH"]
         activated, out = self.empty(tokens, width), self.empty(tokens, hidden)
         grid = tokens, width // tuning.gate_up["ROWS"]
@@ -187,12 +191,17 @@ class CudaBackend:
         return out
 
     def _prepare(
-        self, x: Tensor, norm: Norm | None = None, limit: float | None = None, dtype: torch.dtype = torch.float16
+        self,
+        x: Tensor,
+        norm: Norm | None = None,
+        limit: float | None = None,
+        dtype: torch.dtype = torch.float16,
+        rotate: bool = False,
     ) -> _Operand:
         count, columns = len(x), x.shape[1] if limit is None else x.shape[1] // 2
         operand, padded = _Operand(self.empty(count, columns, dtype=dtype), self.empty(count)), next_power_of_2(columns)
         rows = cdiv(2048, padded)
-        arguments = x, x.stride(0), count, *(norm or _NO_NORM), limit, *operand, columns, rows, padded
+        arguments = x, x.stride(0), count, *(norm or _NO_NORM), limit, *operand, columns, rows, padded, rotate
         self.launch(activations.prepare, (cdiv(count, rows),), *arguments, num_warps=8 if padded > 2048 else 4)
         return operand
 
@@ -223,7 +232,9 @@ class CudaBackend:
             self.launch(matmul.grouped, (rows // settings["ROWS"], blocks), *arguments, *shape, **settings)
             return result
 
-        activated = self._prepare(through(operand, 2 * layout.width, 0, count), limit=bank.limit)
+        projected = through(operand, 2 * layout.width, 0, count)
+        activated = self._prepare(projected, limit=bank.limit, rotate=layout.scheme is ROTATED)
+        del projected  # before the next large buffer
         routed = through(activated, layout.hidden, layout.down_offset, 1)
         block = layout.hidden & -layout.hidden
         self.launch(

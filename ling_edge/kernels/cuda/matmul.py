@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ling_edge.kernels.cuda.weights import decode, load_words, per_word
+from ling_edge.kernels.cuda.weights import decode, grid, load_words, per_word, zero_code
 
 
 @triton.jit
@@ -23,9 +23,13 @@ def _product(
     for step in range(COLUMNS // DEPTH):
         x = tl.load(operand + inputs[:, None] * COLUMNS + (step * DEPTH + tl.arange(0, DEPTH))[None, :])
         words = step * (DEPTH // PER_WORD) + tl.arange(0, DEPTH // PER_WORD)
-        codes, word_scales = load_words(matrix, rows, words, CODE, COLUMNS)
+        codes, sides = load_words(matrix, rows, words, CODE, COLUMNS)
         values = decode(codes[:, None, :], tl.arange(0, PER_WORD)[None, :, None], CODE)
-        values *= word_scales[:, None, :].to(tl.float32)
+        steps, zeros = grid(sides, CODE)
+        if len(sides) > 0:
+            values *= steps[:, None, :]
+        if len(sides) > 1:
+            values += ((zero_code(CODE) - zeros) * steps)[:, None, :]
         sums = tl.dot(x, tl.reshape(values.to(x.dtype), (DEPTH, rows.shape[0])), sums, input_precision="tf32x3")
     return sums * tl.load(scales + inputs)[:, None]
 

@@ -4,9 +4,9 @@ grid, where they share the weights through the L2 cache."""
 import triton
 import triton.language as tl
 
-from ling_edge.kernels.cuda.activations import swiglu
+from ling_edge.kernels.cuda.activations import hadamard, swiglu
 from ling_edge.kernels.cuda.overlap import await_inputs
-from ling_edge.kernels.cuda.weights import decode, integer_field, load_words, per_word, prefetch_rows, zero_code
+from ling_edge.kernels.cuda.weights import decode, grid, integer_field, load_words, per_word, prefetch_rows, zero_code
 
 
 @triton.constexpr_function
@@ -39,17 +39,17 @@ def _fetch(
     CODE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tuple:
-    """Starts every load of one step: codes, scales, and a tuple each of inputs and norm weights."""
-    codes, scales = load_words(matrix, rows, words, CODE, COLUMNS)
+    """Starts every load of one step: codes, and a tuple each of sides, inputs and norm weights."""
+    codes, sides = load_words(matrix, rows, words, CODE, COLUMNS)
     inputs, weights = _columns(x, words, CODE), ()
     if norm is not None:
         weights = _columns(norm, words, CODE)
-    return codes, scales, inputs, weights
+    return codes, sides, inputs, weights
 
 
 @triton.jit
 def _accumulate(fetched: tl.tuple, one: tl.tensor, sums: tl.tensor, squares: tl.tensor, CODE: tl.constexpr) -> tl.tuple:
-    codes, scales, inputs, weights = fetched
+    codes, sides, inputs, weights = fetched
     products, total = tl.zeros_like(sums), tl.zeros_like(squares)
     for place in tl.static_range(per_word(CODE)):
         values = inputs[place]
@@ -64,9 +64,10 @@ def _accumulate(fetched: tl.tuple, one: tl.tensor, sums: tl.tensor, squares: tl.
             total += values
         else:
             products = tl.fma(decode(codes, tl.full((), place, tl.int32), CODE), (values * one)[:, None], products)
+    scales, zeros = grid(sides, CODE)
     if zero_code(CODE):
-        products = tl.fma(products, 2.0 ** (149 - 80), (total * -zero_code(CODE))[:, None])
-    return tl.fma(products, scales.to(tl.float32), sums), squares
+        products = tl.fma(products, 2.0 ** (149 - 80), -total[:, None] * zeros)
+    return tl.fma(products, scales, sums), squares
 
 
 @triton.jit
@@ -201,6 +202,7 @@ def gate_up(
     slots: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
+    inputs: tl.tensor,
     limit: float,
     HIDDEN: tl.constexpr,
     MLP_CODE: tl.constexpr,
@@ -228,7 +230,10 @@ def gate_up(
         record = _record(pool, slots, experts + route, RECORD_BYTES)
         for half in tl.static_range(2):
             prefetch_rows(record, row + half * WIDTH, ROWS, CODE, HIDDEN, OVERLAP)
-        result = _activated(record, row, x, norm, epsilon, limit, CODE, HIDDEN, WIDTH, ROWS, WORDS, BATCH)
+        routed = inputs + token * HIDDEN
+        result = _activated(record, row, routed, None, epsilon, limit, CODE, HIDDEN, WIDTH, ROWS, WORDS, BATCH)
+        if CODE == "int4-rotated":
+            result = hadamard(result)
         result *= tl.load(weights + route)
     tl.store(activations + token * (MLP_WIDTH + ROUTES * WIDTH) + first + tl.arange(0, ROWS), result)
 

@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
+from ling_edge.kernels.cuda.activations import hadamard, inverse_rms
 from ling_edge.kernels.cuda.overlap import await_inputs
 
 
 @triton.jit
-def select(
+def _choose(
     logits: tl.tensor,
-    stride: int,
     bias: tl.tensor,
     scale: float,
     experts: tl.tensor,
@@ -20,8 +20,7 @@ def select(
     ROUTES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    token, group, place = tl.program_id(0), tl.arange(0, GROUPS), tl.arange(0, ROUTES)
-    logits += token * stride
+    group, place = tl.arange(0, GROUPS), tl.arange(0, ROUTES)
     expert = group[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
     biased = tl.load(bias + expert)
     await_inputs(OVERLAP)
@@ -40,8 +39,62 @@ def select(
         winner = tl.min(tl.where(keys == tl.max(keys), flat, GROUPS * SIZE))
         chosen, keys = tl.where(place == route, winner, chosen), tl.where(flat == winner, LOWEST, keys)
     scores = tl.sigmoid(tl.load(logits + chosen))
-    tl.store(experts + token * ROUTES + place, chosen)
-    tl.store(weights + token * ROUTES + place, scores * scale / (tl.sum(scores) + 1e-20))
+    tl.store(experts + place, chosen)
+    tl.store(weights + place, scores * scale / (tl.sum(scores) + 1e-20))
+
+
+@triton.jit
+def _ready_inputs(
+    x: tl.tensor,
+    norm: tl.tensor,
+    epsilon: tl.tensor,
+    inputs: tl.tensor,
+    columns: tl.tensor,
+    HIDDEN: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROTATE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """x is older than the previous kernel, the router's, so all the work but the store overlaps that."""
+    every = tl.arange(0, PADDED)
+    values = tl.load(x + columns) * tl.load(norm + columns)
+    values *= inverse_rms(tl.load(x + every, every < HIDDEN, 0), epsilon, HIDDEN)
+    if ROTATE:
+        values = hadamard(values)
+    await_inputs(OVERLAP)
+    tl.store(inputs + columns, values)
+
+
+@triton.jit
+def select(
+    logits: tl.tensor,
+    stride: int,
+    bias: tl.tensor,
+    scale: float,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    inputs: tl.tensor,
+    x: tl.tensor,
+    norm: tl.tensor,
+    epsilon: float,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    OPEN_GROUPS: tl.constexpr,
+    ROUTES: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    PADDED: tl.constexpr,
+    STRIP: tl.constexpr,
+    ROTATE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A token's first block chooses. Any others each ready a strip of the experts' inputs, which spares a launch."""
+    token, block = tl.program_id(0), tl.program_id(1)
+    if inputs is None or block == 0:
+        routes = experts + token * ROUTES, weights + token * ROUTES
+        _choose(logits + token * stride, bias, scale, *routes, GROUPS, SIZE, OPEN_GROUPS, ROUTES, OVERLAP)
+    else:
+        start, columns = token * HIDDEN, (block - 1) * STRIP + tl.arange(0, STRIP)
+        _ready_inputs(x + start, norm, epsilon, inputs + start, columns, HIDDEN, PADDED, ROTATE, OVERLAP)
 
 
 @triton.jit

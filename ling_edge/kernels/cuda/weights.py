@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ling_edge.format.schemes import BY_CODE
-from ling_edge.kernels.cuda.constants import TILE
+from ling_edge.kernels.cuda.constants import FIRST_ZERO, LEAST_STEP, TILE, ZERO_STRIDE
 from ling_edge.kernels.cuda.overlap import prefetch
 
 
@@ -14,8 +14,24 @@ def per_word(code: str) -> int:
 
 
 @triton.constexpr_function
-def _group(code: str) -> int:
-    return BY_CODE[code].group
+def _sides(code: str) -> int:
+    return len(BY_CODE[code].sides)
+
+
+@triton.constexpr_function
+def _side_type(code: str, side: int) -> tl.dtype:
+    return getattr(tl, str(BY_CODE[code].sides[side].dtype).removeprefix("torch."))
+
+
+@triton.constexpr_function
+def _side_offset(code: str, side: int, columns: int) -> int:
+    return BY_CODE[code].side_offset(side, columns)
+
+
+@triton.constexpr_function
+def _side_words(code: str, side: int) -> int:
+    """That share one entry; 0 where the whole row does."""
+    return (BY_CODE[code].sides[side].group or 0) * BY_CODE[code].bits // 32
 
 
 @triton.constexpr_function
@@ -53,17 +69,44 @@ def _row_starts(rows: tl.tensor, TILE_ELEMENTS: tl.constexpr) -> tl.tensor:
 def load_words(
     matrix: tl.tensor, rows: tl.tensor, words: tl.tensor, CODE: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
-    """The codes [words, rows] as int32, and the scale of each word."""
+    """The codes [words, rows] as int32, and a tuple of each word's sides. `words` starts at a multiple of four."""
     TILE_BYTES: tl.constexpr = _tile_bytes(CODE, COLUMNS)
     codes = tl.load(matrix.to(tl.pointer_type(tl.int32)) + (_row_starts(rows, TILE_BYTES // 4) + words[:, None] * TILE))
+    sides = ()
+    for side in tl.static_range(_sides(CODE)):
+        sides += (_load_side(matrix, rows, words, CODE, COLUMNS, side),)
+    return codes, sides
+
+
+@triton.jit
+def _load_side(
+    matrix: tl.tensor, rows: tl.tensor, words: tl.tensor, CODE: tl.constexpr, COLUMNS: tl.constexpr, SIDE: tl.constexpr
+) -> tl.tensor:
+    TYPE: tl.constexpr = _side_type(CODE, SIDE)
+    first = (matrix + _side_offset(CODE, SIDE, COLUMNS)).to(tl.pointer_type(TYPE))
+    groups = words[:, None] // _side_words(CODE, SIDE) if _side_words(CODE, SIDE) else tl.zeros_like(words)[:, None]
+    return tl.load(
+        first + (_row_starts(rows, _tile_bytes(CODE, COLUMNS) * 8 // TYPE.primitive_bitwidth) + groups * TILE)
+    )
+
+
+@triton.jit
+def grid(sides: tl.tuple, CODE: tl.constexpr) -> tl.tuple:
+    """The scale and zero of each word, such that a weight is (code - zero) * scale."""
     if CODE == "bf16":
-        scales = tl.full(codes.shape, 1, tl.float32)
+        scales, zeros = 1.0, 0.0
+    elif CODE == "int4-rotated":
+        fields = sides[0].to(tl.int32) >> (tl.arange(0, sides[0].shape[0])[:, None] & 2) * 4
+        # In the mantissa of 2^23, a field is a float with no conversion. All but the last product are exact.
+        steps, offsets = (fields & 15) | 0x4B000000, (fields & 0xF0) | 0x4B000000
+        zeros = offsets.to(tl.float32, bitcast=True) * (ZERO_STRIDE / 16) + (FIRST_ZERO - ZERO_STRIDE * 2**19)
+        scales = (steps.to(tl.float32, bitcast=True) - (2.0**23 - LEAST_STEP)) * sides[1]
+    elif CODE == "int4-shifted":
+        scales = sides[0].to(tl.float32)
+        zeros = sides[1].to(tl.float32) / scales
     else:
-        SCALE: tl.constexpr = tl.float32 if CODE == "fp8" else tl.bfloat16
-        first = (matrix + COLUMNS // per_word(CODE) * TILE * 4).to(tl.pointer_type(SCALE))
-        groups = words[:, None] // (_group(CODE) // per_word(CODE))
-        scales = tl.load(first + (_row_starts(rows, TILE_BYTES * 8 // SCALE.primitive_bitwidth) + groups * TILE))
-    return codes, scales
+        scales, zeros = sides[0].to(tl.float32), 1.0 * zero_code(CODE)
+    return scales, zeros
 
 
 @triton.jit

@@ -1,0 +1,223 @@
+"""ling-edge's quantizers beside llama.cpp's, on the real experts of Granite 3.1 1B-A400M.
+
+    pip install -e ".[bench]"
+    python benchmarks/quantizer_quality.py [--text FILE] [--json FILE] [--methods NAME ...]
+
+Only the routed experts are quantized. Everything runs in float32, one layer at a time, and each method has its own
+stream of the held-out text. All that calibrate read the same tokens, on the unquantized model.
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from ggml import Ggml, find_library
+from huggingface_hub import snapshot_download
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers import AutoModelForCausalLM
+
+import ling_edge
+from ling_edge.chat.files import ChatFiles
+from ling_edge.format.schemes import FP8, INT4, ROTATED, SHIFTED, Matrix, Scheme
+from ling_edge.kernels.reference import activate
+from ling_edge.quant import intervals
+from ling_edge.quant.calibration_text import draw_sequences, read_calibration, token_budget
+from ling_edge.quant.experts import round_experts
+from ling_edge.quant.hessians import Traffic
+from ling_edge.quant.passages import Passage, Text, cut_passages
+from ling_edge.quant.products import FastCpuProducts
+from ling_edge.quant.trace import compare_logits
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+OURS, PEER, BARE_PEER = "calibrated", "Q4_K", "Q4_K-no-imatrix"
+# A method, its yardstick, and the most that their ratio may be.
+TARGETS = ((OURS, PEER, 0.80), ("fast", BARE_PEER, 1.0), ("fp8", PEER, 0.25))
+
+Expert = tuple[Tensor, Tensor]  # gate_up and down
+Rounded = tuple[Tensor, int]  # the weights that the stored bytes stand for, and how many bytes
+
+
+class Stream:
+    """Sequences on their way through Granite."""
+
+    def __init__(self, trunk: nn.Module, sequences: list[list[int]]) -> None:
+        self.trunk, self.lengths = trunk, list(map(len, sequences))
+        tokens = torch.tensor([token for sequence in sequences for token in sequence])
+        self.x = trunk.embed_tokens(tokens).float() * trunk.embedding_multiplier
+
+    def attend_and_route(self, layer: nn.Module) -> tuple[Tensor, Tensor, Tensor]:
+        """The experts' inputs, and each token's experts and weights."""
+        for x in self.x[None].split(self.lengths, dim=1):
+            rotation = self.trunk.rotary_emb(x, torch.arange(x.shape[1])[None])
+            x += layer.residual_multiplier * layer.self_attn(layer.input_layernorm(x), rotation, None)[0]
+        inputs = layer.post_attention_layernorm(self.x)
+        _, weights, chosen = layer.block_sparse_moe.router(inputs)
+        return inputs, chosen, weights
+
+    def add_experts(self, layer: nn.Module, experts: list[Expert], *routed: Tensor) -> list[Expert]:
+        """Returns each expert's importance matrices, as llama-imatrix has them: its inputs' mean squares."""
+        (inputs, chosen, weights), importances = routed, []
+        for number, (gate_up, down) in enumerate(experts):
+            tokens, places = torch.where(chosen == number)
+            activated = activate(linear(x := inputs[tokens], gate_up), math.inf) if len(tokens) else None
+            if activated is None:
+                importances.append((torch.ones(gate_up.shape[1]), torch.ones(down.shape[1])))
+                continue
+            out = linear(activated, down).mul_(weights[tokens, places, None])
+            self.x.index_add_(0, tokens, out, alpha=layer.residual_multiplier)
+            importances.append((x.square_().mean(0), activated.square_().mean(0)))
+        return importances
+
+
+class Layer:
+    """One layer's experts, and every way to round them."""
+
+    def __init__(self, module: nn.Module, calibration: Stream, ggml: Path | None) -> None:
+        stacks, self._ggml_path = module.block_sparse_moe.experts, ggml
+        self.experts: list[Expert] = list(zip(stacks.gate_up_proj, stacks.down_proj, strict=True))
+        routed = calibration.attend_and_route(module)
+        self._traffic = Traffic(*routed, len(self.experts), math.inf)
+        self._importances = calibration.add_experts(module, self.experts, *routed)
+
+    def ours(self, scheme: Scheme, calibrated: bool = False, portable: bool = False) -> Iterator[Rounded]:
+        for pair in round_experts(self.experts, scheme, self._traffic if calibrated else None, portable):
+            yield from map(_stored, pair)
+
+    def plain(self) -> Iterator[Rounded]:
+        """Each group's largest magnitude at level 7, as the official int4 release has it."""
+        for weights in (matrix for expert in self.experts for matrix in expert):
+            groups = weights.unflatten(1, (-1, INT4.group))
+            scales = (groups.abs().amax(2, keepdim=True) / 7).clamp_min(1e-30).bfloat16()
+            codes = ((groups / scales).round().clamp(-7, 7) + INT4.zero).to(torch.uint8)
+            yield _stored(Matrix.pack(INT4, codes.flatten(1), scales[..., 0]))
+
+    def theirs(self, kind: str, imatrix: bool = True) -> Iterator[Rounded]:
+        matrices = [matrix for expert in self.experts for matrix in expert]
+        importances = [each if imatrix else None for pair in self._importances for each in pair]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            yield from pool.map(self._ggml.round, matrices, [kind] * len(matrices), importances)
+
+    @cached_property
+    def _ggml(self) -> Ggml:
+        assert self._ggml_path
+        return Ggml(self._ggml_path)
+
+
+def _stored(matrix: Matrix) -> Rounded:
+    return matrix.dequantize(), matrix.tiles.nbytes
+
+
+METHODS: dict[str, Callable[[Layer], Iterator[Rounded]]] = {
+    OURS: partial(Layer.ours, scheme=ROTATED, calibrated=True),
+    "fast": partial(Layer.ours, scheme=ROTATED),
+    "portable": partial(Layer.ours, scheme=INT4, calibrated=True, portable=True),
+    "fp8": partial(Layer.ours, scheme=FP8),
+    "quanto": partial(Layer.ours, scheme=SHIFTED),
+    "plain": Layer.plain,
+    PEER: partial(Layer.theirs, kind="q4_K"),
+    BARE_PEER: partial(Layer.theirs, kind="q4_K", imatrix=False),
+    "IQ4_XS": partial(Layer.theirs, kind="iq4_xs"),
+}
+
+
+def measure(
+    model: nn.Module, methods: list[str], sequences: list[list[int]], passages: list[Passage], ggml: Path | None
+) -> tuple[dict[str, Tensor], dict[str, float]]:
+    """Each method's KL and top-1 agreement [2, tokens], and its bits per weight."""
+    trunk, sizes, count = model.model, dict.fromkeys(methods, 0), 0
+    calibration = Stream(trunk, sequences)
+    reference, *others = (Stream(trunk, [passage.inputs for passage in passages]) for _ in range(1 + len(methods)))
+    streams = dict(zip(methods, others, strict=True))
+    for number, module in enumerate(trunk.layers):
+        print(f"Layer {number + 1} of {len(trunk.layers)}", end="\r", flush=True)
+        layer = Layer(module.float(), calibration, ggml)
+        reference.add_experts(module, layer.experts, *reference.attend_and_route(module))
+        count += sum(matrix.numel() for expert in layer.experts for matrix in expert)
+        for name, stream in streams.items():
+            matrices, stored = zip(*METHODS[name](layer), strict=True)
+            sizes[name] += sum(stored)
+            experts = list(zip(matrices[0::2], matrices[1::2], strict=True))
+            stream.add_experts(module, experts, *stream.attend_and_route(module))
+        module.to("meta")
+    head, norm, scores = model.lm_head.float(), trunk.norm.float(), {name: list[Tensor]() for name in methods}
+    for rows in torch.arange(len(reference.x)).split(128):
+        expected, *found = (head(norm(s.x[rows])) / model.config.logits_scaling for s in (reference, *others))
+        for name, logits in zip(methods, found, strict=True):
+            scores[name].append(compare_logits(logits, expected, expected.argmax(1))[:2])
+    return {name: torch.cat(scores[name], dim=1) for name in methods}, {n: 8 * sizes[n] / count for n in methods}
+
+
+def summarise(scores: dict[str, Tensor], bits: dict[str, float], passages: list[Passage]) -> dict[str, Any]:
+    sequences = np.repeat(np.arange(len(passages)), [len(passage.inputs) for passage in passages])
+    domains = np.array([passage.domain for passage in passages])[sequences]
+    kl, rows = {name: values[0].double().numpy() for name, values in scores.items()}, {}
+    for name, values in kl.items():
+        rows[name] = {"bits_per_weight": bits[name], "kl": values.mean(), "top1": scores[name][1].mean().item()}
+        rows[name]["kl_by_domain"] = {domain: values[domains == domain].mean() for domain in dict.fromkeys(domains)}
+        if PEER in kl:
+            rows[name]["kl_ratio"], rows[name]["kl_ratio_interval"] = intervals.ratio(values, kl[PEER], sequences, True)
+            theirs = {domain: kl[PEER][domains == domain].mean() for domain in dict.fromkeys(domains)}
+            rows[name]["kl_ratio_by_domain"] = {d: rows[name]["kl_by_domain"][d] / theirs[d] for d in theirs}
+    headline = {key: value for key, value in rows.get(OURS, {}).items() if key.startswith("kl_ratio")}
+    return headline | {"model": MODEL, "tokens": len(sequences), "methods": rows}
+
+
+def show(results: dict[str, Any]) -> None:
+    rows = results["methods"]
+    by_domain = "kl_ratio_by_domain" if PEER in rows else "kl_by_domain"
+    domains = "".join(f"{domain[:9]:>10}" for domain in next(iter(rows.values()))[by_domain])
+    print(f"{'':16} {'bits':>5} {'KL':>7} {'top-1':>6} {f'over {PEER} (95%)':>19}{domains}")
+    for name, row in rows.items():
+        interval = "({:.2f}-{:.2f})".format(*row["kl_ratio_interval"]) if row.get("kl_ratio_interval") else ""
+        ratio = f"{row['kl_ratio']:.3f} {interval}" if PEER in rows else ""
+        cells = "".join(f"{value:10.3g}" for value in row[by_domain].values())
+        print(f"{name:16} {row['bits_per_weight']:5.2f} {row['kl']:7.4f} {row['top1']:6.1%} {ratio:>19}{cells}")
+    for name, yardstick, most in (target for target in TARGETS if set(target[:2]) <= set(rows)):
+        ratio = rows[name]["kl"] / rows[yardstick]["kl"]
+        print(
+            f"{name} over {yardstick}: {ratio:.2f}, against at most {most:.2f}: {'met' if ratio <= most else 'MISSED'}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--text", type=Path, help="held-out text or JSONL, in place of eval's default")
+    parser.add_argument("--max-tokens", type=int, default=16384, help="of the held-out text")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), metavar="NAME")
+    parser.add_argument("--ggml", type=Path, default=find_library(), help="libggml-base, if not llama-cpp-python's")
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+    methods = list(dict.fromkeys(options.methods))
+    if not options.ggml and any("Q4" in name for name in methods):
+        parser.error('llama.cpp\'s methods need llama-cpp-python: pip install -e ".[bench]"')
+
+    text = Text.read(options.text)
+    folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa").eval().requires_grad_(False)
+    files, config = ChatFiles(folder, model.config.to_dict()), model.config
+    files.template = ChatFiles(ling_edge.MINIATURE, config.to_dict()).template  # Granite's would drop the reasoning
+    passages = cut_passages(text, files, config.max_position_embeddings, options.max_tokens)
+    budget = token_budget(config.num_local_experts)
+    sequences = draw_sequences(read_calibration(None), files, budget, config.max_position_embeddings)
+    with torch.no_grad(), FastCpuProducts():
+        results = summarise(*measure(model, methods, sequences, passages, options.ggml), passages)
+    results |= {"text": text.name, "calibration_tokens": sum(map(len, sequences))}
+    print(f"{results['tokens']:,} held-out tokens ({text.name}); {results['calibration_tokens']:,} to calibrate.")
+    show(results)
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (ling_edge.LingEdgeError, OSError) as error:
+        raise SystemExit(f"Error: {error}") from None

@@ -1,0 +1,30 @@
+"""A model's stored tensors by name, wherever they are held."""
+
+from torch import Tensor
+
+from ling_edge.format.architecture import Architecture
+from ling_edge.format.experts import RecordLayout
+from ling_edge.format.schemes import Matrix, Scheme
+from ling_edge.format.tensors import stored_tensors
+
+
+class Weights:
+    def __init__(self, architecture: Architecture, schemes: dict[str, Scheme]) -> None:
+        """`tensors` starts empty."""
+        self.architecture, self.schemes = architecture, schemes
+        self.stored = {stored.name: stored for stored in stored_tensors(architecture)}
+        self.tensors: dict[str, Tensor] = {}
+
+    def matrix(self, name: str) -> Matrix:
+        return Matrix(self.tensors[name], self.schemes[name], *self.stored[name].shape)
+
+    def record_layout(self, name: str) -> RecordLayout:
+        return self.stored[name].record_layout(self.schemes[name])
+
+    def running_tensors(self) -> list[str]:
+        """Those that a backend holds: all but the embedding and the MTP layers."""
+        prefixes = ("head", "norm", *(f"layers.{layer}." for layer in range(self.architecture.layers)))
+        return [name for name in self.tensors if name.startswith(prefixes)]
+
+    def running_bytes(self) -> int:
+        return sum(self.tensors[name].nbytes for name in self.running_tensors())

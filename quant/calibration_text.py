@@ -1,0 +1,36 @@
+"""Draws the sequences that calibration reads, evenly from the whole of a text."""
+
+import random
+import re
+from pathlib import Path
+
+from ling_edge.chat.files import ChatFiles
+from ling_edge.errors import LingEdgeError
+from ling_edge.quant.corpus import Document, encode_documents, read_documents, read_domains
+
+DEFAULT_FOLDER = Path(__file__).parent / "texts" / "calibration"
+_SEQUENCE_TOKENS = 2048
+_PIECE = re.compile(r".{1,2000}\Z|.{1000,2000}\n|.{2000}", re.DOTALL)  # about 500 tokens, in whole lines if it can
+
+
+def token_budget(experts: int) -> int:
+    """With eight routes a token, an expert of average popularity then sees all that it can use."""
+    return 512 * max(experts, 64)
+
+
+def read_calibration(path: Path | None) -> list[Document]:
+    """The user's file or the default text, in pieces, shuffled the same way every time."""
+    domains = [read_documents(path)] if path else read_domains(DEFAULT_FOLDER).values()
+    pieces: list[Document] = []
+    for document in (document for documents in domains for document in documents):
+        pieces += _PIECE.findall(document) if isinstance(document, str) else [document]
+    random.Random(0).shuffle(pieces)
+    return pieces
+
+
+def draw_sequences(pieces: list[Document], files: ChatFiles, budget: int, context: int) -> list[list[int]]:
+    length, encoded = min(_SEQUENCE_TOKENS, context), encode_documents(pieces, files, budget)
+    sequences = [tokens[start : start + length] for tokens in encoded for start in range(0, len(tokens), length)]
+    if not sequences:
+        raise LingEdgeError("The calibration text has no tokens. Give a file that holds some text.")
+    return sequences

@@ -1,0 +1,41 @@
+"""Rounds one layer's routed experts, several at a time. It knows nothing of Ling but the SwiGLU."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from ling_edge.format.schemes import INT4, ROTATED, Matrix, Scheme
+from ling_edge.quant.feedback import cost_factor, round_int4
+from ling_edge.quant.hessians import Traffic
+from ling_edge.quant.rounding import round_matrix
+
+SEARCHED = (ROTATED, INT4)  # the schemes that calibration improves
+_BATCH_WEIGHTS = {"cpu": 2**21, "cuda": 2**25}  # of down matrices; a GPU wants few, large launches
+
+
+def round_experts(
+    experts: Iterable[tuple[Tensor, Tensor]], scheme: Scheme, traffic: Traffic | None = None, portable: bool = False
+) -> Iterator[tuple[Matrix, Matrix]]:
+    """From each expert's gate_up [2 W, D] and down [D, W], in order. The work is done on their device."""
+    numbered = enumerate(experts)
+    for first, (gate_up, down) in numbered:
+        if scheme not in SEARCHED:
+            yield round_matrix(gate_up, scheme, portable), round_matrix(down, scheme, portable)
+            continue
+        more = (pair for _, pair in islice(numbered, _BATCH_WEIGHTS[down.device.type] // down.numel()))
+        gate_ups, downs = (torch.stack(side).float() for side in zip((gate_up, down), *more, strict=True))
+        factors = _factors(traffic, first, gate_ups, scheme) if traffic else (None, None)
+        rounded = [round_int4(w, scheme, f, not portable) for w, f in zip((gate_ups, downs), factors, strict=True)]
+        del gate_ups, downs, factors  # before the next batch is read
+        yield from zip(*rounded, strict=True)
+
+
+def _factors(traffic: Traffic, first: int, gate_ups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    count, rows, hidden = gate_ups.shape
+    factors = gate_ups.new_empty(count, hidden, hidden), gate_ups.new_empty(count, rows // 2, rows // 2)
+    for place, gate_up in enumerate(gate_ups):
+        for factor, hessian in zip(factors, traffic.hessians(first + place, gate_up), strict=True):
+            factor[place] = cost_factor(hessian, scheme)
+    return factors

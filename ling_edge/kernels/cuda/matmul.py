@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ling_edge.kernels.cuda.weights import decode, grid, load_words, per_word, zero_code
+from ling_edge.kernels.cuda.weights import decode, grid, load_words, per_word, row_factors, zero_code
 
 
 @triton.jit
@@ -26,12 +26,12 @@ def _product(
         codes, sides = load_words(matrix, rows, words, CODE, COLUMNS)
         values = decode(codes[:, None, :], tl.arange(0, PER_WORD)[None, :, None], CODE)
         steps, zeros = grid(sides, CODE)
-        if len(sides) > 0:
+        if CODE != "bf16":
             values *= steps[:, None, :]
-        if len(sides) > 1:
+        if CODE == "int4-rotated" or CODE == "int4-shifted":
             values += ((zero_code(CODE) - zeros) * steps)[:, None, :]
         sums = tl.dot(x, tl.reshape(values.to(x.dtype), (DEPTH, rows.shape[0])), sums, input_precision="tf32x3")
-    return sums * tl.load(scales + inputs)[:, None]
+    return sums * tl.load(scales + inputs)[:, None] * row_factors(matrix, rows, CODE, COLUMNS)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -4,9 +4,26 @@ grid, where they share the weights through the L2 cache."""
 import triton
 import triton.language as tl
 
+from ling_edge.format.schemes import BY_CODE
 from ling_edge.kernels.cuda.activations import hadamard, swiglu
+from ling_edge.kernels.cuda.constants import FIRST_ZERO, LEAST_STEP, ZERO_STRIDE
 from ling_edge.kernels.cuda.overlap import await_inputs
-from ling_edge.kernels.cuda.weights import decode, grid, integer_field, load_words, per_word, prefetch_rows, zero_code
+from ling_edge.kernels.cuda.weights import (
+    byte_start,
+    decode,
+    grid,
+    integer_field,
+    load_words,
+    per_word,
+    prefetch_rows,
+    row_factors,
+    zero_code,
+)
+
+# Read as a float, a bare bit field is the subnormal code 2^(bit - 149), which GPUs multiply at full speed. Its partner
+# is lifted by these powers of two, as far as is safe, and the rest is made up once for each row.
+_LIFT, _STEP_LIFT = tl.constexpr(80), tl.constexpr(127)
+_LOWERED = tl.constexpr(2.0 ** (_LIFT.value - 149))
 
 
 @triton.constexpr_function
@@ -48,25 +65,47 @@ def _fetch(
 
 
 @triton.jit
+def _power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return ((127 + exponent) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.constexpr_function
+def _shortfall(code: str) -> float:
+    """What the sums of `_accumulate` are still to be multiplied by."""
+    return 2.0 ** ((149 - _LIFT.value) * bool(BY_CODE[code].zero) + (149 - _STEP_LIFT.value) * (code == "int4-rotated"))
+
+
+@triton.jit
 def _accumulate(fetched: tl.tuple, one: tl.tensor, sums: tl.tensor, squares: tl.tensor, CODE: tl.constexpr) -> tl.tuple:
     codes, sides, inputs, weights = fetched
-    products, total = tl.zeros_like(sums), tl.zeros_like(squares)
+    values, total = (), tl.zeros_like(squares)
     for place in tl.static_range(per_word(CODE)):
-        values = inputs[place]
         if len(weights) > 0:
-            squares += values * values
-            values *= weights[place]
-        if zero_code(CODE):
-            # Read as a float, the bare field is the subnormal code 2^(bit - 149), which GPUs multiply at full speed.
-            field, bit = integer_field(codes, tl.full((), place, tl.int32), CODE)
-            lifted = values * (one * ((127 + 80 - bit) << 23).to(tl.float32, bitcast=True))
-            products = tl.fma(field.to(tl.float32, bitcast=True), lifted[:, None], products)
-            total += values
+            squares += inputs[place] * inputs[place]
+            values += (inputs[place] * weights[place],)
         else:
-            products = tl.fma(decode(codes, tl.full((), place, tl.int32), CODE), (values * one)[:, None], products)
-    scales, zeros = grid(sides, CODE)
-    if zero_code(CODE):
-        products = tl.fma(products, 2.0 ** (149 - 80), -total[:, None] * zeros)
+            values += (inputs[place],)
+        total += values[place]
+    total = (total * one)[:, None]
+    if CODE == "int4-rotated":
+        # The group's offset is one more code, whose activation is the total.
+        fields, byte = sides[0].to(tl.uint16, bitcast=True).to(tl.int32), byte_start(codes.shape[0])
+        offsets, steps = (fields & (0xF0 << byte)), (fields & (15 << byte))
+        lifted, start = total * (-ZERO_STRIDE * _power_of_two(-byte - 4 + _LIFT)), total * (-FIRST_ZERO * _LOWERED)
+        products = tl.fma(offsets.to(tl.float32, bitcast=True), lifted, start)
+        least = LEAST_STEP * 2.0 ** (_STEP_LIFT - 149)
+        scales = tl.fma(steps.to(tl.float32, bitcast=True), _power_of_two(-byte + _STEP_LIFT), least)
+    else:
+        scales, zeros = grid(sides, CODE)
+        products = tl.broadcast_to(total * (zeros * -_LOWERED), sums.shape) if zero_code(CODE) else tl.zeros_like(sums)
+    for place in tl.static_range(per_word(CODE)):
+        if zero_code(CODE):
+            field, bit = integer_field(codes, tl.full((), place, tl.int32), CODE)
+            lifted = (values[place] * (one * _power_of_two(-bit + _LIFT)))[:, None]
+            products = tl.fma(field.to(tl.float32, bitcast=True), lifted, products)
+        else:
+            weight = decode(codes, tl.full((), place, tl.int32), CODE)
+            products = tl.fma(weight, (values[place] * one)[:, None], products)
     return tl.fma(products, scales, sums), squares
 
 
@@ -88,6 +127,9 @@ def _partial_sums(
     STEP: tl.constexpr = _step(COLUMNS // per_word(CODE), WORDS)
     STEPS: tl.constexpr = COLUMNS // per_word(CODE) // STEP
     sums, squares = tl.zeros((STEP, rows.shape[0]), tl.float32), tl.zeros((STEP,), tl.float32)
+    factors, unscaled = (), tl.zeros_like(sums)
+    for number in tl.static_range(len(matrices)):
+        factors += (row_factors(matrices[number], rows, CODE, COLUMNS) * _shortfall(CODE),)
     for first in tl.static_range(0, STEPS * len(matrices), BATCH):
         batch = ()
         for step in tl.static_range(first, min(first + BATCH, STEPS * len(matrices))):
@@ -100,7 +142,9 @@ def _partial_sums(
             tl.debug_barrier()
             one = tl.load(x) * 0 + 1
         for step in tl.static_range(len(batch)):
-            sums, squares = _accumulate(batch[step], one, sums, squares, CODE)
+            unscaled, squares = _accumulate(batch[step], one, unscaled, squares, CODE)
+            if (first + step + 1) % STEPS == 0:
+                sums, unscaled = tl.fma(unscaled, factors[(first + step) // STEPS], sums), tl.zeros_like(sums)
     return sums, squares
 
 

@@ -15,7 +15,8 @@ def per_word(code: str) -> int:
 
 @triton.constexpr_function
 def _sides(code: str) -> int:
-    return len(BY_CODE[code].sides)
+    """Those that differ along a row."""
+    return sum(bool(side.group) for side in BY_CODE[code].sides)
 
 
 @triton.constexpr_function
@@ -29,9 +30,8 @@ def _side_offset(code: str, side: int, columns: int) -> int:
 
 
 @triton.constexpr_function
-def _side_words(code: str, side: int) -> int:
-    """That share one entry; 0 where the whole row does."""
-    return (BY_CODE[code].sides[side].group or 0) * BY_CODE[code].bits // 32
+def _group_words(code: str) -> int:
+    return BY_CODE[code].group // per_word(code)
 
 
 @triton.constexpr_function
@@ -74,33 +74,44 @@ def load_words(
     codes = tl.load(matrix.to(tl.pointer_type(tl.int32)) + (_row_starts(rows, TILE_BYTES // 4) + words[:, None] * TILE))
     sides = ()
     for side in tl.static_range(_sides(CODE)):
-        sides += (_load_side(matrix, rows, words, CODE, COLUMNS, side),)
+        sides += (_load_side(matrix, rows, words // _group_words(CODE), CODE, COLUMNS, side),)
     return codes, sides
 
 
 @triton.jit
 def _load_side(
-    matrix: tl.tensor, rows: tl.tensor, words: tl.tensor, CODE: tl.constexpr, COLUMNS: tl.constexpr, SIDE: tl.constexpr
+    matrix: tl.tensor, rows: tl.tensor, groups: tl.tensor, CODE: tl.constexpr, COLUMNS: tl.constexpr, SIDE: tl.constexpr
 ) -> tl.tensor:
     TYPE: tl.constexpr = _side_type(CODE, SIDE)
     first = (matrix + _side_offset(CODE, SIDE, COLUMNS)).to(tl.pointer_type(TYPE))
-    groups = words[:, None] // _side_words(CODE, SIDE) if _side_words(CODE, SIDE) else tl.zeros_like(words)[:, None]
     return tl.load(
-        first + (_row_starts(rows, _tile_bytes(CODE, COLUMNS) * 8 // TYPE.primitive_bitwidth) + groups * TILE)
+        first + (_row_starts(rows, _tile_bytes(CODE, COLUMNS) * 8 // TYPE.primitive_bitwidth) + groups[:, None] * TILE)
     )
 
 
 @triton.jit
+def row_factors(matrix: tl.tensor, rows: tl.tensor, CODE: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """[1, rows], for a scheme that has them."""
+    return _load_side(matrix, rows, tl.zeros((1,), tl.int32), CODE, COLUMNS, 1) if CODE == "int4-rotated" else 1.0
+
+
+@triton.jit
+def byte_start(WORDS: tl.constexpr) -> tl.tensor:
+    """The bit at which each word's own byte starts, in the pair that the rotated scheme gives every four words."""
+    return (tl.arange(0, WORDS)[:, None] & 2) * 4
+
+
+@triton.jit
 def grid(sides: tl.tuple, CODE: tl.constexpr) -> tl.tuple:
-    """The scale and zero of each word, such that a weight is (code - zero) * scale."""
+    """The scale and zero of each word, such that a weight is (code - zero) * scale * its row's factor."""
     if CODE == "bf16":
         scales, zeros = 1.0, 0.0
     elif CODE == "int4-rotated":
-        fields = sides[0].to(tl.int32) >> (tl.arange(0, sides[0].shape[0])[:, None] & 2) * 4
-        # In the mantissa of 2^23, a field is a float with no conversion. All but the last product are exact.
+        fields = sides[0].to(tl.int32) >> byte_start(sides[0].shape[0])
+        # In the mantissa of 2^23, a field is a float with no conversion. All of this is exact.
         steps, offsets = (fields & 15) | 0x4B000000, (fields & 0xF0) | 0x4B000000
         zeros = offsets.to(tl.float32, bitcast=True) * (ZERO_STRIDE / 16) + (FIRST_ZERO - ZERO_STRIDE * 2**19)
-        scales = (steps.to(tl.float32, bitcast=True) - (2.0**23 - LEAST_STEP)) * sides[1]
+        scales = steps.to(tl.float32, bitcast=True) - (2.0**23 - LEAST_STEP)
     elif CODE == "int4-shifted":
         scales = sides[0].to(tl.float32)
         zeros = sides[1].to(tl.float32) / scales

@@ -1,1 +1,1 @@
-"""The offline toolchain: reading releases, rounding, and accuracy reports."""
+"""The offline toolchain: reading releases, calibration, rounding, accuracy reports and export."""

@@ -93,7 +93,10 @@ class _Yardstick:
         self._key = _CACHE_VERSION, SAMPLE_STRIDE, transformers.__version__, revision, tokens
         reference = Reference(checkpoint, device)
         self._trace = Trace(**cached(("trace", self._key), lambda: reference.trace(self.inputs, progress)._asdict()))
-        self._head = reference.head()
+
+    @functools.cached_property
+    def _head(self) -> Head:
+        return Reference(self._checkpoint, self._device).head()
 
     def score(self, name: str, trace: Trace, head: Head) -> Scores:
         architecture = self._checkpoint.architecture
@@ -160,7 +163,10 @@ def _run(subject: _Subject, yardstick: _Yardstick, notify: Notify, progress: Pro
     if subject.device == "auto":
         subject.device = model.backend.device.type
     trace = trace_model(model, yardstick.inputs, "Running the quantized model", progress)
-    return yardstick.score(subject.name, trace, lambda states: model.logits(states.to(model.backend.device)))
+    # The layers go before the reference's head comes.
+    backend, head, norm = model.backend, model.head, model.norm
+    del model, folder
+    return yardstick.score(subject.name, trace, lambda x: backend.linear(x.to(backend.device), head, norm=norm))
 
 
 def _model_report(subject: _Subject, tally: Tally, scores: Scores, first: Scores) -> ModelReport:

@@ -1,0 +1,77 @@
+"""Times the calibration of one layer of flash at full size, on random weights, and projects the whole model's.
+
+    python -m benchmarks.quantize_time [--device auto|cpu|cuda] [--checkpoint DIR]
+
+The layer takes 8 GB of disk. It is made in DIR unless that exists, and otherwise in a temporary folder.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from ling_edge.chat.files import ChatFiles
+from ling_edge.engine.devices import open_backend
+from ling_edge.engine.speed import peak_ram_bytes
+from ling_edge.progress import no_progress
+from ling_edge.quant.calibration_text import draw_sequences, read_calibration, token_budget
+from ling_edge.quant.checkpoint import Checkpoint
+from ling_edge.quant.layerwise import Layer, Stream
+from ling_edge.quant.packer import Packer
+from ling_edge.quant.recipe import Recipe
+from tools.configs import build_config
+from tools.make_checkpoint import make_checkpoint
+
+TOKENS = 96_000  # about what the default text makes with a real tokenizer; a random checkpoint's makes more
+
+
+def time_layer(checkpoint: Checkpoint, device: str) -> float:
+    backend, seconds, a = open_backend(device, 0, print, no_progress), [], checkpoint.architecture
+    files = ChatFiles(checkpoint.folder, checkpoint.config)
+    sequences = draw_sequences(read_calibration(None), files, min(TOKENS, token_budget(a.experts)), a.context)
+    stream = Stream.embed(checkpoint, sequences)
+
+    @contextmanager
+    def timed(phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        torch.get_device_module(backend.device).synchronize()
+        seconds.append(time.perf_counter() - started)
+        print(f"{phase:24} {seconds[-1]:6.1f} s", flush=True)
+
+    with timed("Dense matrices"):
+        layer = Layer(Packer(checkpoint, Recipe(), backend.device), backend, 0)
+    with timed("Attention and routing"):
+        layer.attend(stream)
+        traffic = layer.traffic(stream)
+    with timed(f"{a.experts} experts"):
+        layer.round_experts(traffic)
+    with timed("The quantized experts"):
+        layer.feed_forward(stream)
+    on_gpu = f", {torch.cuda.max_memory_reserved() / 1e9:.1f} GB on the GPU" if backend.device.type == "cuda" else ""
+    print(f"{len(stream.x):,} tokens. Peak memory: {peak_ram_bytes() / 1e9:.1f} GB of RAM{on_gpu}.")
+    return sum(seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--checkpoint", type=Path, metavar="DIR")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.checkpoint or Path(scratch) / "flash"
+        if not folder.exists():
+            make_checkpoint(
+                folder, "flash", layers=1, overrides=dict(first_k_dense_replace=0, num_nextn_predict_layers=0)
+            )
+        seconds = time_layer(Checkpoint(folder), options.device)
+    layers = build_config("flash")["num_hidden_layers"]
+    print(f"Projected for {layers} such layers, with their files cached: {layers * seconds / 60:.0f} minutes.")
+
+
+if __name__ == "__main__":
+    main()

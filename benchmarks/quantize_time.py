@@ -9,6 +9,7 @@ import argparse
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -65,9 +66,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.checkpoint or Path(scratch) / "flash"
         if not folder.exists():
-            make_checkpoint(
-                folder, "flash", layers=1, overrides=dict(first_k_dense_replace=0, num_nextn_predict_layers=0)
-            )
+            one_layer = dict(first_k_dense_replace=0, num_nextn_predict_layers=0)
+            with ProcessPoolExecutor(1) as elsewhere:  # so that its memory is not counted
+                elsewhere.submit(make_checkpoint, folder, "flash", layers=1, overrides=one_layer).result()
         seconds = time_layer(Checkpoint(folder), options.device)
     layers = build_config("flash")["num_hidden_layers"]
     print(f"Projected for {layers} such layers, with their files cached: {layers * seconds / 60:.0f} minutes.")

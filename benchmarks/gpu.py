@@ -1,58 +1,92 @@
-"""GPU speed of tiny and flash at full size, on random packed weights, through the engine that `chat` uses.
+"""Everything to run on a GPU machine: correctness first, then the speed table, on full-size random packed weights.
 
-    python -m benchmarks.gpu [tiny] [flash] [--experts int4|fp8] [--json FILE]
+    python -m benchmarks.gpu [ROW ...] [--json FILE]
 
-Flash takes 73 GB of GPU memory.
+Rows are printed and saved as they finish, and one that fails or does not fit leaves the rest to run. Offloaded rows
+replay synthetic routes, and need up to 75 GB of RAM. The kda row's peer is `pip install fla-core`.
 """
 
 import argparse
+import gc
 import json
-from dataclasses import asdict
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from ling_edge.engine.engine import Engine
-from ling_edge.engine.speed import measure
-from ling_edge.format.schemes import BY_CODE
-from ling_edge.kernels.cuda.backend import CudaBackend
-from ling_edge.model.ling import Ling
-from ling_edge.progress import no_progress
-from ling_edge.quant.recipe import Recipe
-from tools.configs import build_config
-from tools.random_model import RandomModel
+from benchmarks import gpu_kernels, gpu_models
+from benchmarks.gpu_models import Bench, Figures
+from ling_edge.engine.devices import cuda_obstacle
+from ling_edge.engine.hardware import describe, link_bandwidth, read_bandwidth
+from ling_edge.errors import LingEdgeError
 
-PROMPTS = (64, 512, 8192, 32768)
-NEW_TOKENS = 256
+TESTS = ("kernels", "sampling", "expert_cache", "offload", "parity")
 
 
-def run(model: str, recipe: Recipe) -> list[dict[str, object]]:
-    folder, rows = RandomModel(build_config(model), recipe, "cuda"), []
-    engine = Engine(Ling(folder, CudaBackend(torch.device("cuda"))))
-    bias = torch.zeros(folder.architecture.vocabulary, device="cuda")
-    for prompt in PROMPTS:
-        speed = measure(engine, folder, bias, prompt, NEW_TOKENS, no_progress)
-        limit = speed.memory_bytes_per_second / speed.weight_bytes_per_token
-        print(
-            f"{model:6} prompt {prompt:6}: prefill {speed.prefill_tokens_per_second:8.0f}, "
-            f"decode {speed.decode_tokens_per_second:5.0f} tokens/s (bandwidth allows {limit:.0f}), "
-            f"peak {speed.peak_gpu_bytes / 1e9:.1f} GB",
-            flush=True,
+def correctness(bench: Bench) -> Figures:
+    files = [str(Path(__file__).parents[1] / "tests" / f"test_{name}.py") for name in TESTS]
+    selection = "not (cpu or reference or wide or doctor)"
+    return {"passed": subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", selection, *files]).returncode == 0}
+
+
+ROWS: dict[str, tuple[Callable[[Bench], Figures], str]] = {  # and each one's target, on an H100
+    "correctness": (correctness, "passed"),
+    "tiny": (partial(gpu_models.resident, model="tiny"), "decode 900"),
+    "flash": (partial(gpu_models.resident, model="flash"), "decode 380"),
+    "flash-32": (partial(gpu_models.offloaded, gpu=32e9), "decode 0.85 of the bound; prefill 6,200"),
+    "flash-24-64": (partial(gpu_models.offloaded, gpu=24e9, ram=64e9), "decode 0.80 of the bound"),
+    "flash-16": (partial(gpu_models.offloaded, gpu=16e9), "decode 0.85 of the bound"),
+    "moe": (gpu_kernels.moe, "0.70 of the bandwidth"),
+    "kda": (gpu_kernels.kda, "2 and 1.2 times flash-linear-attention"),
+    "transformers": (gpu_models.baseline, "none: it is tiny's baseline"),
+}
+
+
+def run(bench: Bench, names: list[str], json_file: Path | None) -> bool:
+    """Returns whether every row ran and passed."""
+    speeds = {"memory_bytes_per_second": bench.bandwidth, "link_bytes_per_second": bench.link}
+    for name in (name for name in ROWS if name in names):
+        (row, target), started = ROWS[name], time.perf_counter()
+        try:
+            figures = row(bench)
+        except LingEdgeError as error:
+            figures = {"skipped": str(error)}
+        except Exception as error:
+            traceback.print_exc()
+            figures = {"passed": False, "error": repr(error)}
+        bench.rows[name] = figures | {"target": target, "seconds": time.perf_counter() - started}
+        cells = (
+            f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}"
+            for key, value in bench.rows[name].items()
         )
-        rows.append({"model": model} | asdict(speed))
-    return rows
+        print(f"{name}: {', '.join(cells)}", flush=True)
+        if json_file:
+            json_file.write_text(json.dumps(speeds | {"hardware": bench.hardware, "rows": bench.rows}, indent=2))
+        gc.collect()
+        if bench.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        if name == "correctness" and not figures.get("passed"):
+            break
+    return all(figures.get("passed", True) for figures in bench.rows.values())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=["tiny"])
-    parser.add_argument("--experts", choices=["int4", "fp8"], default="int4")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; all by default")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-    print(torch.cuda.get_device_name())
-    rows = [row for model in options.models for row in run(model, Recipe(BY_CODE[options.experts]))]
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=2))
+    if problem := cuda_obstacle() or next((f"there is no row {row}" for row in options.rows if row not in ROWS), None):
+        parser.error(problem)
+    device, hardware = torch.device("cuda"), dict(describe(gpu=True))
+    print("\n".join(f"{name}: {value}" for name, value in hardware.items()))
+    bench = Bench(device, read_bandwidth(device), link_bandwidth(device) or float("nan"), hardware)
+    sys.exit(not run(bench, options.rows or list(ROWS), options.json))
 
 
 if __name__ == "__main__":

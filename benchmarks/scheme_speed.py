@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ling_edge.engine.devices import open_backend
 from ling_edge.engine.engine import Engine, Usage
-from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.engine.sampling import Sampling
+from ling_edge.kernels.interface import streams
 from ling_edge.model.ling import Ling
 from ling_edge.progress import no_progress
 from ling_edge.quant.recipe import Recipe
@@ -28,14 +29,12 @@ RECIPES = {"symmetric": Recipe(from_int4=True), "rotated": Recipe()}
 def one_round(engines: list[Engine], new: int) -> Tensor:
     """Seconds [engines, new] for each token of a reply to 512 tokens. The engines take turns, token by token."""
     model, seconds = engines[0].model, torch.empty(len(engines), new)
-    bias = torch.zeros(model.architecture.vocabulary, device=model.backend.device)
-    prompt = torch.randint(len(bias), (PROMPT,)).tolist()
-    replies = [engine.generate(prompt, Sampler(Sampling(), bias), (), Usage()) for engine in engines]
+    prompt = torch.randint(model.architecture.vocabulary, (PROMPT,)).tolist()
+    replies = [engine.generate(prompt, Sampling(), (), Usage()) for engine in engines]
     for token, (number, reply) in product(range(new), enumerate(replies)):
         started = time.perf_counter()
         next(reply)
-        if bias.is_cuda:
-            torch.cuda.synchronize()
+        streams(model.backend.device).synchronize()
         seconds[number, token] = time.perf_counter() - started
     return seconds
 
@@ -48,7 +47,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     config, backend = build_config(options.model, options.layers), open_backend(options.device, 0, print, no_progress)
-    engines = [Engine(Ling(RandomModel(config, recipe, backend.device.type), backend)) for recipe in RECIPES.values()]
+    engines = [Engine(Ling(RandomModel(config, r, backend.device.type), backend), 2 * PROMPT) for r in RECIPES.values()]
+    for engine in engines:
+        engine.model.pin_embedding()
     seconds = torch.stack([one_round(engines, 64) for _ in range(1 + options.rounds)][1:], dim=1)
     for phase, times in (("prefill", seconds[:, :, 0] / PROMPT), ("decode", seconds[:, :, 1:].flatten(1))):
         each = ", ".join(f"{name} {1 / row.median():.1f}" for name, row in zip(RECIPES, times, strict=True))

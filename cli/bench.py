@@ -7,7 +7,17 @@ from rich.filesize import decimal
 
 import ling_edge
 from ling_edge.cli.display import Bars, notify, show_table
-from ling_edge.cli.options import Device, DeviceOption, JsonOption, ModelArgument, check_json_target, write_json
+from ling_edge.cli.options import (
+    ContextOption,
+    Device,
+    DeviceOption,
+    GpuMemoryOption,
+    JsonOption,
+    ModelArgument,
+    check_json_target,
+    parse_size,
+    write_json,
+)
 
 
 def bench(
@@ -16,16 +26,19 @@ def bench(
     new_tokens: Annotated[int, typer.Option(min=1)] = 128,
     json_file: JsonOption = None,
     device: DeviceOption = Device.auto,
+    context: ContextOption = None,
+    gpu_memory: GpuMemoryOption = None,
 ) -> None:
     """Measure prefill and decode speed, load time and memory."""
     check_json_target(json_file)
+    gpu_bytes = parse_size("--gpu-memory", gpu_memory)
     with Bars() as progress:
         started = time.perf_counter()
-        loaded = ling_edge.load(model, device, notify=notify, progress=progress)
+        loaded = ling_edge.load(model, device, context=context, gpu_memory=gpu_bytes, notify=notify, progress=progress)
         load_seconds = time.perf_counter() - started
         from ling_edge.engine.speed import measure
 
-        speed = measure(loaded.engine, loaded.folder, loaded.token_bias, prompt_tokens, new_tokens, progress)
+        speed = measure(loaded.engine, loaded.folder, prompt_tokens, new_tokens, progress)
     on_gpu = f", {decimal(speed.peak_gpu_bytes)} on the GPU" if speed.peak_gpu_bytes else ""
     traffic, limit = speed.decode_bytes_per_second, speed.memory_bytes_per_second
     show_table(

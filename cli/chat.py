@@ -9,7 +9,7 @@ import typer
 
 import ling_edge
 from ling_edge.cli.display import Bars, notify, show_error
-from ling_edge.cli.options import Device, DeviceOption, ModelArgument
+from ling_edge.cli.options import ContextOption, Device, DeviceOption, GpuMemoryOption, ModelArgument, parse_size
 from ling_edge.cli.replies import show_reply
 from ling_edge.errors import LingEdgeError
 from ling_edge.text import decode_text
@@ -36,8 +36,11 @@ def chat(
     top_k: Annotated[int | None, typer.Option(help="0 keeps every token.", show_default=_CHECKPOINTS)] = None,
     seed: Annotated[int | None, typer.Option(help="Makes the replies repeatable.")] = None,
     device: DeviceOption = Device.auto,
+    context: ContextOption = None,
+    gpu_memory: GpuMemoryOption = None,
 ) -> None:
     """Chat with a model, such as inclusionAI/Ling-3.0-tiny."""
+    gpu_bytes = parse_size("--gpu-memory", gpu_memory)
     from ling_edge.engine.sampling import Sampling
 
     options: Options = {
@@ -53,7 +56,7 @@ def chat(
     if prompt is not None and not prompt.strip():
         raise LingEdgeError("The prompt is empty. Give --prompt TEXT, pipe text in, or run from a terminal.")
     with Bars() as progress:
-        loaded = ling_edge.load(model, device, notify=notify, progress=progress)
+        loaded = ling_edge.load(model, device, context=context, gpu_memory=gpu_bytes, notify=notify, progress=progress)
     if prompt is not None and _input_is_waiting():
         prompt = "\n\n".join(filter(None, (prompt, _piped_text())))
 

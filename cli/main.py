@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from ling_edge.cli import bench, chat, demo, evaluate, export, quantize
+from ling_edge.cli import bench, chat, demo, doctor, evaluate, export, plan, quantize
 from ling_edge.cli.display import show_error
 from ling_edge.errors import LingEdgeError
 
@@ -21,6 +21,8 @@ app.command("quantize")(quantize.quantize)
 app.command("export")(export.export)
 app.command("eval")(evaluate.evaluate)
 app.command("bench")(bench.bench)
+app.command("plan")(plan.plan)
+app.command("doctor")(doctor.doctor)
 app.command("demo")(demo.demo)
 
 
@@ -41,5 +43,5 @@ def main() -> None:
             s in str(error) for s in ("out of memory", "allocate memory")
         ):
             raise
-        show_error("Out of memory. Close other programs, shorten the prompt, or on a GPU use --device cpu.")
+        show_error("Out of memory. Close other programs, shorten the prompt, or on a GPU lower --gpu-memory.")
     sys.exit(1)

@@ -18,17 +18,37 @@ class Device(StrEnum):
     cuda = "cuda"
 
 
+def _token_count(text: str) -> int:
+    if not (match := re.fullmatch(r"\s*(\d{1,9})(k?)\s*", text, re.IGNORECASE | re.ASCII)):
+        raise typer.BadParameter(f"{text} is not a number of tokens, such as 8192 or 32K.")
+    return int(match[1]) * (1024 if match[2] else 1)
+
+
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder or hub id. If it is not quantized yet, that is done first.")
 ]
-DeviceOption = Annotated[Device, typer.Option(help="auto takes a GPU if the model fits one.")]
+DeviceOption = Annotated[Device, typer.Option(help="auto takes a GPU if there is one that can run the model.")]
+ContextOption = Annotated[
+    int | None,
+    typer.Option(
+        metavar="TOKENS",
+        parser=_token_count,
+        help="Prompt and reply together, such as 8192 or 32K.",
+        show_default="what suits the GPU",
+    ),
+]
+GpuMemoryOption = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Use no more than this, such as 24GB.", show_default="what is free")
+]
 JsonOption = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the results as JSON.")]
 
 
-def parse_size(option: str, text: str) -> int:
+def parse_size(option: str, text: str | None) -> int | None:
     """80GB and 80G are 80 * 10^9 bytes, and 80GiB is 80 * 2^30."""
+    if text is None:
+        return None
     match = re.fullmatch(r"\s*(\d{1,15}\.?\d*|\.\d+)\s*([kmgt])(i?)b?\s*", text, re.IGNORECASE | re.ASCII)
-    if not match:
+    if not match or not float(match[1]):
         raise LingEdgeError(f"{option} {text} is not a size. Give a number and a unit, such as 80GB or 74.5GiB.")
     return round(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2].lower()) + 1))
 
@@ -57,7 +77,7 @@ def _check_target(option: str, path: Path | None, is_ours: Callable[[bytes], boo
 
 def _holds_results(start: bytes) -> bool:
     opens = start.startswith((b'{\n  "model":', b'{\n  "models":'))
-    return opens and (b'"kl_mean":' in start or b'"decode_tokens_per_second":' in start)
+    return opens and any(key in start for key in (b'"kl_mean":', b'"decode_tokens_per_second":', b'"gpu_bytes":'))
 
 
 def write_json(path: Path | None, results: dict[str, Any]) -> None:

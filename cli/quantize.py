@@ -51,7 +51,7 @@ def quantize(
     device: Annotated[Device, typer.Option(help="auto takes a GPU that has room for one layer.")] = Device.auto,
 ) -> None:
     """Turn a Ling 3.0 checkpoint into a self-contained quantized model, and report what that cost."""
-    max_bytes = None if max_size is None else parse_size("--max-size", max_size)
+    max_bytes = parse_size("--max-size", max_size)
     from ling_edge.format.schemes import BY_CODE
     from ling_edge.quant import convert
     from ling_edge.quant.recipe import Recipe
@@ -80,7 +80,7 @@ def quantize(
         from ling_edge.quant.card import write_card
 
         with Bars() as progress:
-            # A GPU with room for a layer need not have room for the model.
+            # A GPU with room for a layer need not have room for the dense weights of all.
             measured = short_report(out, located, Device.cpu if device is Device.cpu else Device.auto, progress)
         write_card(out, manifest, measured)
         show_short_report(measured)

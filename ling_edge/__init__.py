@@ -22,19 +22,25 @@ def load(
     path: str | Path,
     device: str = "auto",
     *,
+    context: int | None = None,
+    gpu_memory: int | None = None,
     notify: Notify = _log.warning,
     progress: Progress = no_progress,
 ) -> "Model":
     """Opens a model folder or hub id. A checkpoint that is not quantized yet goes through the cache folder first.
 
-    `device` is auto, cpu, cuda, or reference for the slow float32 twin of the kernels.
+    `device` is auto, cpu, cuda, or reference for the slow float32 twin of the kernels. `context`, in tokens, and
+    `gpu_memory`, in bytes, are chosen to suit the machine unless they are given.
     """
     # Imported here because torch takes a second, and `ling-edge --help` imports this package.
+    from ling_edge.chat.files import ChatFiles
     from ling_edge.chat.model import Model
-    from ling_edge.engine.devices import check_device, choose_backend
+    from ling_edge.engine.devices import check_device
+    from ling_edge.engine.startup import Limits, start_engine
     from ling_edge.format.folder import ModelFolder
     from ling_edge.quant.cache import runnable_folder
 
     check_device(device)
+    limits = Limits(context, gpu_memory)
     folder = ModelFolder(runnable_folder(path, device, notify, progress))
-    return Model(folder, choose_backend(device, folder, notify, progress), progress)
+    return Model(folder, ChatFiles(folder.path, folder.config), start_engine(folder, device, limits, notify, progress))

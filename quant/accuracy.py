@@ -10,16 +10,16 @@ import torch
 import transformers
 
 from ling_edge.chat.files import ChatFiles
-from ling_edge.engine.devices import check_device, choose_backend
+from ling_edge.engine.devices import check_device, release_gpu_memory
+from ling_edge.engine.startup import Limits, start_engine
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.manifest import Manifest
-from ling_edge.model.ling import Ling
 from ling_edge.progress import Notify, Progress, no_notices, no_progress
 from ling_edge.quant.cache import runnable_folder
 from ling_edge.quant.checkpoint import Checkpoint
 from ling_edge.quant.output import require_space
-from ling_edge.quant.passages import Passage, Text, cut_passages
+from ling_edge.quant.passages import SEQUENCE_TOKENS, Passage, Text, cut_passages
 from ling_edge.quant.reference import Reference
 from ling_edge.quant.reference_cache import cached
 from ling_edge.quant.report import ModelReport, Report, Tally, weight_bytes
@@ -29,6 +29,7 @@ from ling_edge.quant.trace import SAMPLE_STRIDE, Head, Scores, Trace, score, tra
 SHORT_TOKENS = 2048
 _BATCH_TOKENS = 24_576  # per pass of the reference over its weights; this bounds memory on long texts
 _REFERENCE_GPU_BYTES = 7_000_000_000  # a batch in one layer, or two heads, at flash's widths
+_SCORING_GPU_BYTES = 1_000_000_000  # two sets of logits, and what comparing them takes
 _CACHE_VERSION = 1  # to be raised when the meaning of a Trace or of Scores changes
 _SAME_IN_BOTH = ("vocabulary", "hidden", "layers", "dense_layers", "experts", "experts_per_token")
 
@@ -127,7 +128,6 @@ def _subjects(
                     f"{source.label} is a different model ({size}: {getattr(theirs, size)}, against "
                     f"{getattr(ours, size)}). Give the checkpoint that {name} was made from, {folder.manifest.source}."
                 )
-        check_device(device, folder.running_bytes())
         seen[name] += 1
         subjects.append(_Subject(name if seen[name] == 1 else f"{name} ({seen[name]})", folder.path, device))
     return subjects
@@ -159,13 +159,15 @@ def _batches(passages: list[Passage]) -> Iterator[list[Passage]]:
 
 def _run(subject: _Subject, yardstick: _Yardstick, notify: Notify, progress: Progress) -> Scores:
     folder = ModelFolder(subject.path)
-    model = Ling(folder, choose_backend(subject.device, folder, notify, progress), progress)
+    limits = Limits(min(SEQUENCE_TOKENS, folder.architecture.context), spared_gpu_bytes=_SCORING_GPU_BYTES)
+    model = start_engine(folder, subject.device, limits, notify, progress).model
     if subject.device == "auto":
         subject.device = model.backend.device.type
     trace = trace_model(model, yardstick.inputs, "Running the quantized model", progress)
     # The layers go before the reference's head comes.
     backend, head, norm = model.backend, model.head, model.norm
     del model, folder
+    release_gpu_memory()
     return yardstick.score(subject.name, trace, lambda x: backend.linear(x.to(backend.device), head, norm=norm))
 
 

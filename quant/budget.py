@@ -6,13 +6,12 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 
-from ling_edge.engine.engine import LOGIT_ROWS
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.schemes import FP8
 from ling_edge.format.tensors import Kind, end_tensors
 from ling_edge.format.weights import Weights
-from ling_edge.kernels.interface import Backend
+from ling_edge.kernels.interface import LOGIT_ROWS, Backend
 from ling_edge.model.loader import Loader
 from ling_edge.progress import Progress
 from ling_edge.quant.layerwise import Layer, Stream

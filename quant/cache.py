@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from ling_edge.cache_folder import cache_root
 from ling_edge.format.json_file import read_json
 from ling_edge.format.manifest import FORMAT_VERSION, MANIFEST
 from ling_edge.progress import Notify, Progress
@@ -18,11 +19,6 @@ _INT4_RELEASES = {  # by hidden size
     1536: "inclusionAI/Ling-3.0-tiny-int4 (5.8 GB)",
     2560: "inclusionAI/Ling-3.0-flash-int4 (77 GB)",
 }
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ling-edge"
-    return Path(os.environ.get("LING_EDGE_CACHE") or default).expanduser()
 
 
 def runnable_folder(name: str | Path, device: str, notify: Notify, progress: Progress) -> Path:

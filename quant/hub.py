@@ -75,6 +75,12 @@ class HubSource(Source):
                 hf_hub_download(self._repository, "config.json", revision=self._asked_for, tqdm_class=_silent_bar())
         return self.folder
 
+    def fetch_file(self, name: str) -> Path:
+        if not (self.folder / name).exists():
+            with self._explained():
+                hf_hub_download(self._repository, name, revision=self.revision, tqdm_class=_silent_bar())
+        return self.folder / name
+
     def _is_held(self, file: RepoSibling) -> bool:
         """Under this commit, or by content under an earlier one."""
         blob = self.folder.parents[1] / "blobs" / str(file.lfs.sha256 if file.lfs else file.blob_id)

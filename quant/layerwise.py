@@ -49,6 +49,7 @@ class Layer:
     def attend(self, stream: Stream) -> None:
         for sequence in stream.x.split(stream.lengths):
             self._state.reset()
+            self._state.reserve(len(sequence))
             sequence.copy_(self._attention(sequence.to(self._backend.device), self._state, True))
         if not all(extreme.isfinite() for extreme in stream.x.aminmax()):
             raise LingEdgeError(

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ling_edge.quant.cache import cache_root
+from ling_edge.cache_folder import cache_path
 
 LIMIT_BYTES = 4_000_000_000  # the default text takes about 0.2 GB with tiny and 0.4 GB with flash
 _FAILURES = (OSError, RuntimeError, SafetensorError)
@@ -20,7 +20,7 @@ _FAILURES = (OSError, RuntimeError, SafetensorError)
 
 def cached(key: object, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
     """The repr of `key` must hold everything that the tensors depend on."""
-    path = cache_root() / "references" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.safetensors"
+    path = cache_path("references", key).with_suffix(".safetensors")
     with suppress(*_FAILURES):
         with safe_open(path, "pt", backend="pread") as file:
             tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118

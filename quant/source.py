@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Any
 
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
@@ -26,8 +27,7 @@ class Source(ABC):
 
     @property
     def is_int4(self) -> bool:
-        """As far as config.json tells."""
-        return "compressed-tensors" in str(read_json(self.folder / "config.json").get("quantization_config"))
+        return is_int4_release(read_json(self.folder / "config.json"))
 
     @property
     @abstractmethod
@@ -46,6 +46,9 @@ class Source(ABC):
 
     @abstractmethod
     def fetch(self, progress: Progress) -> Path: ...
+
+    def fetch_file(self, name: str) -> Path:
+        return self.folder / name
 
 
 class FolderSource(Source):
@@ -70,6 +73,11 @@ class FolderSource(Source):
 
     def fetch(self, progress: Progress) -> Path:
         return self.folder
+
+
+def is_int4_release(config: dict[str, Any]) -> bool:
+    """As far as its config tells."""
+    return "compressed-tensors" in str(config.get("quantization_config"))
 
 
 def is_needed(file: str) -> bool:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ling_edge.engine.engine import LOGIT_ROWS
 from ling_edge.format.architecture import Architecture
+from ling_edge.kernels.interface import LOGIT_ROWS
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 from ling_edge.progress import Progress

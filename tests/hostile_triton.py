@@ -23,7 +23,8 @@ class HostileBackend(CudaBackend):
         super().__init__(torch.device("cuda" if ON_GPU else "cpu"), tuning)
 
     def empty(self, *shape, dtype=torch.float32):
-        return super().empty(*shape, dtype=dtype).fill_(torch.nan if dtype.is_floating_point else -(2**30))
+        poison = torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max // 2
+        return super().empty(*shape, dtype=dtype).fill_(poison)
 
     def launch(self, kernel, grid, *arguments, **settings):
         forward = interpreter_builder.set_grid_idx

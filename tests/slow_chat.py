@@ -3,9 +3,9 @@
 import time
 
 from ling_edge.cli.main import main
-from ling_edge.engine.sampling import Sampler
+from ling_edge.engine.decoder import Decoder
 
 if __name__ == "__main__":
-    draw = Sampler.draw
-    Sampler.draw = lambda *arguments: time.sleep(0.02) or draw(*arguments)
+    tokens = Decoder.tokens
+    Decoder.tokens = lambda *arguments: (time.sleep(0.02) or step for step in tokens(*arguments))
     main()

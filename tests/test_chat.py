@@ -14,7 +14,8 @@ from ling_edge.chat.files import ChatFiles
 from ling_edge.chat.vocabulary import Vocabulary
 from ling_edge.cli.demo import WEATHER_QUESTION, WEATHER_TOOL
 from ling_edge.engine.engine import Usage
-from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.engine.sampling import Sampling
+from ling_edge.kernels.reference import candidates
 from ling_edge.model import state
 from tests.files import edit_json
 
@@ -62,7 +63,7 @@ def test_a_second_turn_remembers_and_reads_only_what_is_new(miniature, keep_reas
 
 
 def test_a_long_reply_outgrows_the_cache(quantized, monkeypatch):
-    monkeypatch.setattr(state, "FIRST_CAPACITY", 64)
+    monkeypatch.setattr(state, "CACHE_STEP", 64)
     assert ling_edge.load(quantized("miniature")).chat("Count to 100.", temperature=0).content == COUNTING
 
 
@@ -101,7 +102,7 @@ def test_an_overtaken_generation_stops_rather_than_mixing(miniature):
 
 
 def test_generation_follows_the_logits(miniature):
-    prompt, greedy = miniature.encode("The capital of"), Sampler(Sampling(0, max_tokens=6), miniature.token_bias)
+    prompt, greedy = miniature.encode("The capital of"), Sampling(0, max_tokens=6)
     tokens = list(miniature.engine.generate(prompt, greedy, (), Usage()))
     logits = miniature.logits(prompt + tokens)
     assert (logits.shape, logits.dtype, logits.device.type) == ((len(prompt) + 6, 1792), torch.float32, "cpu")
@@ -112,8 +113,9 @@ def test_seeds_repeat_and_rows_without_a_token_are_never_drawn(quantized):
     model = ling_edge.load(quantized())
     texts = ["".join(model.generate("Once", seed=seed, max_tokens=20)) for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2]
-    tokens, _ = Sampler(Sampling(1.0, 1.0, 0), model.token_bias).candidates(model.logits([1])[0].to(model.device))
-    assert sorted(tokens) == list(range(2304 - 31))
+    model.engine.sampler.prepare(Sampling(1.0, 1.0, 0), 0, 0)
+    tokens, weights = candidates(model.logits([1])[0].to(model.device), model.engine.sampler.how)
+    assert sorted(tokens[weights > 0].tolist()) == list(range(2304 - 31))
 
 
 def test_stops_and_sampling_come_from_the_releases_own_places(checkpoint):

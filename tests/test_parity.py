@@ -6,12 +6,15 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from ling_edge.engine.graph import DecodeGraph
+from ling_edge.engine.engine import Usage
+from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.startup import build_engine
 from ling_edge.format.architecture import LATENT
 from ling_edge.format.folder import ModelFolder
 from ling_edge.kernels import reference
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
+from ling_edge.offload.plan import Memory, make_plan
 from tests.backends import ON_GPU, make_backend, mean_kl, relative_error
 from tests.oracle import transformers_model
 
@@ -150,16 +153,23 @@ def test_a_committed_prefix_equals_single_steps_bit_for_bit(quantized, backend):
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("model", ["tiny", "wide-flash"])
-def test_a_graph_of_overlapping_kernels_equals_plain_launches(quantized, model):
+@pytest.mark.parametrize("model", ["tiny", "flash", "wide-flash"])
+def test_a_graph_of_overlapping_kernels_equals_plain_launches_with_any_cache(quantized, model):
     from ling_edge.kernels.cuda.backend import CudaBackend  # without the test backend's fills between kernels
 
-    ling = Ling(ModelFolder(quantized(model)), CudaBackend(torch.device("cuda")))
-    graph = DecodeGraph(ling, state := State(ling.architecture, ling.backend))
-    assert not state.position.any()
-    replayed = torch.cat([graph(ling.embed([token])).clone() for token in TOKENS * 4])
-    ling.backend.overlap = False
-    assert torch.equal(replayed, run(ling, TOKENS * 4, chunk=1))
+    folder, sampling = ModelFolder(quantized(model)), Sampling(1.0, seed=1, max_tokens=500)
+    plan, replies = make_plan(folder, Memory(2**34, 2**36), 1024), []
+    for each, replays in (
+        (plan, True),
+        (plan.caching(0, 1), True),
+        (plan.caching(0.6, 0.9), True),
+        (plan.caching(0), False),
+    ):
+        engine = build_engine(folder, CudaBackend(torch.device("cuda")), each)
+        engine.model.backend.overlap &= replays
+        assert engine.decoder.replays == (replays or each.resident)
+        replies.append([list(engine.generate(TOKENS * count, sampling, (), Usage())) for count in (1, 3)])
+    assert replies[1:] == replies[:-1]
 
 
 @every_backend

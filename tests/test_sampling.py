@@ -1,35 +1,66 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ling_edge.engine.sampling import Sampler, Sampling
 from ling_edge.errors import LingEdgeError
+from ling_edge.kernels.reference import candidates, draw
+from tests.backends import make_backend, moved
+
+
+def sampler(settings, vocabulary, draws=1):
+    made = Sampler(vocabulary, draws, torch.device("cpu"))
+    made.prepare(settings, 0, draws)
+    return made
 
 
 @given(st.floats(0.2, 3), st.floats(0.05, 1), st.integers(0, 60), st.integers(0, 1000))
 def test_the_distribution_is_that_of_transformers(temperature, top_p, top_k, seed):
     logits = 2 * torch.randn(50, generator=torch.Generator().manual_seed(seed))
-    tokens, probabilities = Sampler(Sampling(temperature, top_p, top_k), torch.zeros(50)).candidates(logits)
+    tokens, weights = candidates(logits, sampler(Sampling(temperature, top_p, top_k), 50).how)
     scores = logits[None].double()
     for warper in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 50), TopPLogitsWarper(top_p)):
         scores = warper(None, scores)
-    ours = np.bincount(tokens, probabilities, minlength=50)
+    ours = np.bincount(tokens, weights / weights.sum(), minlength=50)
     np.testing.assert_allclose(ours, scores[0].softmax(0), atol=1e-9)
 
 
 def test_draws_follow_the_probabilities_and_the_bias():
-    sampler = Sampler(Sampling(1.0, 1.0, 0, seed=1), torch.tensor([0, 0, -torch.inf, 0]))
-    draws = [sampler.draw(torch.tensor([0.1, 0.6, 9.0, 0.3]).log()) for _ in range(4000)]
+    biased, logits = sampler(Sampling(1.0, 1.0, 0, seed=1), 4, 4000), torch.tensor([0.1, 0.6, 9.0, 0.3]).log()
+    biased.bias[2] = -torch.inf
+    draws = [int(draw(logits, biased.how, position)) for position in torch.arange(4000)[:, None]]
     assert np.bincount(draws) / 4000 == pytest.approx([0.1, 0.6, 0, 0.3], abs=0.025)
     assert 2 not in draws
 
 
-def test_nan_scores_are_an_error_rather_than_text():
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@settings(max_examples=30)
+@given(
+    st.sampled_from([0, 0.3, 1, 4]),
+    st.sampled_from([0.1, 0.95, 1]),
+    st.sampled_from([1, 20, 32, 0]),
+    st.sampled_from([None, None, None, torch.nan, -torch.nan, torch.inf]),
+    st.sampled_from([3, 4500]),
+    st.integers(0, 1000),
+)
+def test_the_kernel_draws_what_its_twin_does(temperature, top_p, top_k, fault, allowed, seed):
+    torch.manual_seed(seed)
+    backend, made = make_backend("triton"), sampler(Sampling(temperature, top_p, top_k, seed), 4600, 3)
+    logits, position = torch.randn(4600) - seed % 7, torch.tensor([2], dtype=torch.int32)
+    made.bias[allowed:], logits[-200] = -torch.inf, logits[-200] if fault is None else fault
+    arguments = logits, made.how, position
+    assert backend.draw(*(moved(each, backend.device) for each in arguments)).tolist() == draw(*arguments).tolist()
+
+
+@pytest.mark.parametrize("score", [torch.nan, torch.inf])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_scores_that_are_not_finite_are_an_error_rather_than_text(miniature, score, temperature):
+    miniature.engine.sampler.bias[7] = score
     with pytest.raises(LingEdgeError, match="NaN"):
-        Sampler(Sampling(), torch.zeros(3)).draw(torch.tensor([1, torch.nan, 2]))
+        miniature.chat("Hello", temperature=temperature)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,10 +17,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from ling_edge.engine.sampling import Sampler
 from ling_edge.format.schemes import BF16, FP8, INT4
 from ling_edge.kernels.cuda.backend import CudaBackend
+from ling_edge.kernels.interface import DECODE_TOKENS
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
+from ling_edge.offload.cache import ExpertCache
+from ling_edge.offload.plan import Share
 from ling_edge.quant.recipe import Recipe
 from tools.configs import build_config
 from tools.random_model import RandomModel
@@ -35,6 +40,7 @@ class CompilingBackend(CudaBackend):
         super().__init__(torch.device("meta"))
         self.overlap = capability >= 90
         self.compiled: dict[str, Any] = {}
+        self.launched: set[str] = set()
         driver = SimpleNamespace(
             get_current_device=lambda: capability,  # Triton caches by device
             get_current_stream=lambda device: 0,
@@ -48,15 +54,26 @@ class CompilingBackend(CudaBackend):
         for name, value in (dict(zip(kernel.arg_names, arguments, strict=False)) | settings).items():
             assert value is not None or compiled.src.signature[name] == "constexpr", f"a launch cannot pass {name}=None"
         self.compiled[compiled.hash] = compiled
+        self.launched.add(compiled.hash)
 
 
-def run_every_launch(backend: CudaBackend, model: str, recipe: Recipe) -> None:
+def run_every_launch(backend: CudaBackend, model: str, recipe: Recipe, lengths: tuple[int, ...]) -> None:
     config = build_config(model)
+    moe_layers = config["num_hidden_layers"] - config["first_k_dense_replace"]
     config |= {"num_hidden_layers": config["layer_group_size"]}  # one group has every kind of layer
-    ling = Ling(RandomModel(config, recipe, "meta"), backend)
-    state = State(ling.architecture, backend)
-    for tokens in (1, backend.prefill_chunk):
-        ling.logits(ling.forward(backend.empty(tokens, ling.architecture.hidden), state))
+    weights = RandomModel(config, recipe, "meta")
+    ling, a = Ling(weights, backend), weights.architecture
+    state, layout = State(a, backend), weights.record_layout(f"layers.{a.dense_layers}.experts")
+    share = Share(
+        tuple(range(moe_layers)), layout, moe_layers * a.experts, a.experts_per_token, cached=1000, pinned=1000
+    )
+    cache = ExpertCache(backend, share)
+    backend.embed(ling.embedding, backend.empty(1, dtype=torch.int64))
+    backend.draw(backend.empty(a.vocabulary), Sampler(a.vocabulary, 8, backend.device).how, state.position)
+    for number, tokens in enumerate(lengths):
+        ling.logits(ling.forward(backend.empty(tokens, a.hidden), state))
+        if tokens <= DECODE_TOKENS:
+            cache.fetch(number, backend.empty(tokens, a.experts_per_token, dtype=torch.int32))
 
 
 def resources(compiled: Any) -> dict[str, Any]:
@@ -70,10 +87,18 @@ def resources(compiled: Any) -> dict[str, Any]:
 
 def compile_all(capability: int) -> Iterator[dict[str, Any]]:
     backend = CompilingBackend(capability)
-    for model in ("tiny", "flash"):
-        for recipe in RECIPES:
-            run_every_launch(backend, model, recipe)
-    return (resources(compiled) | {"capability": capability} for compiled in backend.compiled.values())
+    cases = list(product(("tiny", "flash"), RECIPES))
+
+    def launched(lengths: tuple[int, ...]) -> set[str]:
+        backend.launched = set()
+        for model, recipe in cases:
+            run_every_launch(backend, model, recipe, lengths)
+        return backend.launched
+
+    decode, warm = launched((1,)), launched((1, DECODE_TOKENS + 1))
+    launched((2, 8, 16, 17, 128, 1000, 8192))
+    for key, compiled in backend.compiled.items():
+        yield resources(compiled) | {"capability": capability, "decode": key in decode, "in_warm_up": key in warm}
 
 
 if __name__ == "__main__":

@@ -17,13 +17,16 @@ _DISTINCT_ROWS = 1024
 class RandomModel(Weights):
     """Rows repeat and all experts are alike, so it serves for speed and for shapes. On `meta` it takes no memory."""
 
-    def __init__(self, config: Config, recipe: Recipe, device: str) -> None:
+    def __init__(self, config: Config, recipe: Recipe, device: str, one_expert: bool = False) -> None:
+        """With `one_expert`, a layer's experts share their memory too, which serves as a file to load from."""
         architecture = Architecture.from_config(config | {"num_nextn_predict_layers": 0})
         super().__init__(architecture, recipe.schemes(architecture))
-        self.tensors = {name: _draw(stored, self.schemes.get(name), device) for name, stored in self.stored.items()}
+        self.tensors = {
+            name: _draw(stored, self.schemes.get(name), device, one_expert) for name, stored in self.stored.items()
+        }
 
 
-def _draw(stored: Stored, scheme: Scheme | None, device: str) -> Tensor:
+def _draw(stored: Stored, scheme: Scheme | None, device: str, one_expert: bool) -> Tensor:
     dtype, shape = stored.on_disk(scheme)
     if device == "meta":
         return torch.empty(shape, dtype=dtype, device=device)
@@ -36,7 +39,7 @@ def _draw(stored: Stored, scheme: Scheme | None, device: str) -> Tensor:
     layout, record = stored.record_layout(scheme), torch.zeros(shape[1], dtype=dtype, device=device)
     for matrix in layout.matrices(record):
         matrix.tiles.copy_(_tiles(scheme, matrix.rows, matrix.columns, device))
-    return record.repeat(shape[0], 1)
+    return record.expand(shape) if one_expert else record.repeat(shape[0], 1)
 
 
 def _tiles(scheme: Scheme, rows: int, columns: int, device: str) -> Tensor:

@@ -9,12 +9,10 @@ from torch import Tensor
 from ling_edge.chat.files import ChatFiles
 from ling_edge.chat.reply import Delta, Reply, ReplyReader
 from ling_edge.chat.template import Message, Tool
-from ling_edge.engine.engine import LOGIT_ROWS, Engine, Usage
-from ling_edge.engine.sampling import Sampler
+from ling_edge.engine.engine import Engine, Usage
 from ling_edge.format.folder import ModelFolder
-from ling_edge.kernels.interface import Backend
-from ling_edge.model.ling import Ling
-from ling_edge.progress import COMPILING, Progress, no_progress, single_step
+from ling_edge.kernels.interface import LOGIT_ROWS
+from ling_edge.progress import Progress, no_progress
 
 
 class Options(TypedDict, total=False):
@@ -40,15 +38,10 @@ class ReplyStream:
 class Model:
     """It runs one generation at a time, from one thread."""
 
-    def __init__(self, folder: ModelFolder, backend: Backend, progress: Progress = no_progress) -> None:
-        self.folder = folder
-        self.files = ChatFiles(folder.path, folder.config)
-        self.engine = Engine(Ling(folder, backend, progress))
-        with single_step(progress, COMPILING):
-            self.engine.warm_up()
-        self.device = backend.device.type
-        self.token_bias = torch.zeros(folder.architecture.vocabulary, device=backend.device)
-        self.token_bias[self.files.vocabulary.size :] = -torch.inf  # the head has rows that no token stands for
+    def __init__(self, folder: ModelFolder, files: ChatFiles, engine: Engine) -> None:
+        self.folder, self.files, self.engine = folder, files, engine
+        self.device, self.context = engine.model.backend.device.type, engine.context
+        engine.sampler.bias[files.vocabulary.size :] = -torch.inf  # the head has rows that no token stands for
 
     def encode(self, text: str) -> list[int]:
         return self.files.vocabulary.encode(text)
@@ -95,6 +88,5 @@ class Model:
         return stream.reply
 
     def _pieces(self, prompt: Sequence[int], usage: Usage, progress: Progress, options: Options) -> Iterator[str]:
-        sampler = Sampler(self.files.sampling.updated(**options), self.token_bias)
-        tokens = self.engine.generate(prompt, sampler, self.files.stops, usage, progress)
+        tokens = self.engine.generate(prompt, self.files.sampling.updated(**options), self.files.stops, usage, progress)
         return self.files.vocabulary.decode(tokens)

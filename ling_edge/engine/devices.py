@@ -1,5 +1,6 @@
-"""Chooses the backend for a model."""
+"""Chooses a backend."""
 
+import gc
 import importlib.util
 import os
 import shutil
@@ -8,28 +9,33 @@ import torch
 from rich.filesize import decimal
 
 from ling_edge.errors import LingEdgeError
-from ling_edge.format.folder import ModelFolder
 from ling_edge.kernels.interface import Backend
 from ling_edge.kernels.reference import ReferenceBackend
 from ling_edge.progress import COMPILING, Notify, Progress, single_step
 
 DEVICES = ("auto", "cpu", "cuda", "reference")
-_WORKING_BYTES = 2_000_000_000  # a prefill chunk's activations, the first latent caches and the CUDA graph
+_WORKING_BYTES = 2_000_000_000  # a chunk's activations and a state
 
 
 def check_device(device: str, weight_bytes: int = 0) -> None:
     """Without `weight_bytes`, as far as that can be told before a download."""
     if device not in DEVICES:
         raise LingEdgeError(f"There is no device {device!r}. Choose one of {', '.join(DEVICES)}.")
-    if device == "cuda" and (obstacle := _cuda_obstacle(weight_bytes)):
+    if device == "cuda" and (obstacle := cuda_obstacle(weight_bytes)):
         raise LingEdgeError(f"CUDA cannot be used: {obstacle}. Use the device cpu instead.")
 
 
-def choose_backend(device: str, folder: ModelFolder, notify: Notify, progress: Progress) -> Backend:
-    backend = open_backend(device, folder.running_bytes(), notify, progress)
-    if backend.device.type == "cpu":
-        folder.page_in(progress)
-    return backend
+def free_gpu_bytes() -> int:
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+
+def release_gpu_memory() -> None:
+    """Gives back what torch keeps of models that are gone, on the GPU and pinned in RAM."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()
 
 
 def open_backend(device: str, weight_bytes: int, notify: Notify, progress: Progress) -> Backend:
@@ -37,7 +43,7 @@ def open_backend(device: str, weight_bytes: int, notify: Notify, progress: Progr
     check_device(device, weight_bytes)
     if device == "reference":
         return ReferenceBackend()
-    if device == "auto" and (obstacle := _cuda_obstacle(weight_bytes)):
+    if device == "auto" and (obstacle := cuda_obstacle(weight_bytes)):
         notify(f"Running on the CPU: {obstacle}.")
     elif device != "cpu":
         from ling_edge.kernels.cuda.backend import CudaBackend
@@ -48,7 +54,7 @@ def open_backend(device: str, weight_bytes: int, notify: Notify, progress: Progr
     return CpuBackend()
 
 
-def _cuda_obstacle(weight_bytes: int) -> str | None:
+def cuda_obstacle(weight_bytes: int = 0) -> str | None:
     if not torch.version.cuda:
         return f"this build of torch ({torch.__version__}) has no CUDA support"
     if not torch.cuda.is_available():
@@ -62,8 +68,7 @@ def _cuda_obstacle(weight_bytes: int) -> str | None:
         return "Triton needs a C compiler to launch kernels, and neither gcc nor clang is installed"
     if not weight_bytes:
         return None
-    free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    needed = _WORKING_BYTES + weight_bytes
+    free, needed = free_gpu_bytes(), _WORKING_BYTES + weight_bytes
     if needed > free:
         return f"this needs {decimal(needed)} of GPU memory, and {name} has {decimal(free)} free"
     return None

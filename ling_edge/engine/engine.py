@@ -8,15 +8,13 @@ from typing import Literal
 
 from torch import Tensor
 
-from ling_edge.engine.graph import DecodeGraph
-from ling_edge.engine.sampling import Sampler
+from ling_edge.engine.decoder import Decoder
+from ling_edge.engine.sampling import Sampler, Sampling
 from ling_edge.errors import LingEdgeError
-from ling_edge.kernels.interface import DECODE_TOKENS
+from ling_edge.kernels.interface import DECODE_TOKENS, LOGIT_ROWS
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import Snapshot, State
 from ling_edge.progress import Progress, no_progress
-
-LOGIT_ROWS = 128  # at a time: 80 MB at Ling's vocabulary. It divides every prefill chunk.
 
 
 @dataclass
@@ -41,57 +39,73 @@ class Usage:
 
 
 class Engine:
-    def __init__(self, model: Ling) -> None:
-        self.model = model
-        self._state = State(model.architecture, model.backend)
-        self._held: list[int] | None = []  # the tokens in the state; None after a pass was interrupted
+    def __init__(self, model: Ling, context: int | None = None, prefill_chunk: int | None = None) -> None:
+        """On a GPU the whole context is allocated now. On the CPU it grows with the sequence."""
+        architecture, backend = model.architecture, model.backend
+        self.model, self.context = model, context or architecture.context
+        self._chunk = prefill_chunk or backend.prefill_chunk
+        self.state = State(architecture, backend, 1 if backend.device.type == "cpu" else self.context)
+        self.sampler = Sampler(architecture.vocabulary, self.context, backend.device)
+        self.decoder = Decoder(model, self.state, self.sampler)
+        self._tokens: list[int] = []  # the last prompt and reply
+        self._held: int | None = 0  # how many of them the state holds; None after a pass was interrupted
         self._saved: tuple[list[int], Snapshot] | None = None
-        self._graph: DecodeGraph | None = None
         self._owner: Usage | None = None
 
     def warm_up(self) -> None:
         """Compiles a GPU's kernels now, so that the first reply neither stalls nor is timed with that."""
-        if self.model.backend.device.type == "cuda":
-            x = self.model.embed([0] * (DECODE_TOKENS + 1)).to(self.model.backend.device)
-            self.model.forward(x, self._state, advance=False)
-            self._graph = DecodeGraph(self.model, self._state)
+        x = self.model.embed([0] * (DECODE_TOKENS + 1)).to(self.model.backend.device)
+        self.model.forward(x, self.state, advance=False)
+        if self.decoder.replays:
+            self.decoder.graph()
+        else:
+            self.decoder.step(advance=False)
 
     def generate(
         self,
         prompt: Iterable[int],
-        sampler: Sampler,
+        sampling: Sampling,
         stops: Collection[int],
         usage: Usage,
         progress: Progress = no_progress,
     ) -> Generator[int, None, None]:
+        try:
+            yield from self._generate(prompt, sampling, stops, usage, progress)
+        finally:
+            if self.model.offload and usage.decode_steps:
+                self.model.offload.save_usage()
+
+    def _generate(
+        self, prompt: Iterable[int], sampling: Sampling, stops: Collection[int], usage: Usage, progress: Progress
+    ) -> Iterator[int]:
         prompt = self._checked(prompt, room=1)
-        limit = min(sampler.settings.max_tokens, self.model.architecture.context - len(prompt))
+        limit = min(sampling.max_tokens, self.context - len(prompt))
         self._owner, usage.prompt_tokens = usage, len(prompt)
         started = time.perf_counter()
         usage.cached_tokens = self._prefill(prompt[:-1], progress)
-        token = sampler.draw(self._step(prompt[-1]))
-        usage.prefill_seconds = time.perf_counter() - started
-        started = time.perf_counter()
-        while token not in stops:
-            usage.new_tokens += 1
-            if usage.new_tokens == limit:
-                usage.finish = "length"
+        self._tokens = prompt
+        self.sampler.prepare(sampling, len(prompt), limit)
+        for step, (token, taken) in enumerate(self.decoder.tokens(prompt[-1], len(prompt) - 1, limit)):
+            self._tokens.append(token)
+            self._held, now = len(self._tokens) - (not taken), time.perf_counter()
+            if step:
+                usage.decode_steps, usage.decode_seconds = step, now - started
+            else:
+                usage.prefill_seconds, started = now - started, now
+            usage.new_tokens += token not in stops
+            usage.finish = "stop" if token in stops else "length" if usage.new_tokens == limit else None
+            if usage.finish != "stop":
                 yield token
+            if usage.finish:
                 return
-            logits = self._step(token)  # before yielding, so that a GPU works while the caller prints
-            yield token
             if self._owner is not usage:
                 raise LingEdgeError("Another generation has started on this model. Finish one before the next.")
-            token = sampler.draw(logits)
-            usage.decode_steps += 1
-            usage.decode_seconds = time.perf_counter() - started
-        usage.finish = "stop"
+            self._held = None
 
     def logits(self, tokens: Iterable[int]) -> Iterator[Tensor]:
         """The scores after each token of a fresh sequence, `LOGIT_ROWS` rows at a time."""
         tokens = self._checked(tokens, room=0)
-        state = State(self.model.architecture, self.model.backend)
-        state.reserve(len(tokens))
+        state = State(self.model.architecture, self.model.backend, len(tokens))
         streams = (self._forward(chunk, state) for chunk in self._chunks(tokens))
         return (self.model.logits(rows) for stream in streams for rows in stream.split(LOGIT_ROWS))
 
@@ -104,18 +118,20 @@ class Engine:
             ) from None
         if not ids:
             raise LingEdgeError("The prompt is empty. Give at least one token.")
-        if len(ids) + room > architecture.context:
+        if len(ids) + room > self.context:
+            remedy = (
+                f", or raise --context, up to {architecture.context:,}" if self.context < architecture.context else ""
+            )
             raise LingEdgeError(
-                f"The prompt has {len(ids):,} tokens, and the model's context holds {architecture.context:,}, "
-                "the reply included. Shorten the prompt."
+                f"The prompt has {len(ids):,} tokens, and the model's context holds {self.context:,}, "
+                f"the reply included. Shorten the prompt{remedy}."
             )
         if min(ids) < 0 or max(ids) >= architecture.vocabulary:
             raise LingEdgeError(f"Token ids must lie between 0 and {architecture.vocabulary - 1}.")
         return ids
 
     def _chunks(self, tokens: list[int]) -> Iterator[list[int]]:
-        size = self.model.backend.prefill_chunk
-        return (tokens[start : start + size] for start in range(0, len(tokens), size))
+        return (tokens[start : start + self._chunk] for start in range(0, len(tokens), self._chunk))
 
     def _forward(self, tokens: list[int], state: State) -> Tensor:
         return self.model.forward(self.model.embed(tokens).to(self.model.backend.device), state)
@@ -123,35 +139,21 @@ class Engine:
     def _prefill(self, tokens: list[int], progress: Progress) -> int:
         """Brings the state to `tokens`, and returns how many of them it did not have to read."""
         held, self._held = self._held, None
-        if held is not None and tokens[: len(held)] == held:
-            reused = len(held)
+        if held is not None and tokens[:held] == self._tokens[:held]:
+            reused = held
         elif self._saved and tokens[: len(self._saved[0])] == self._saved[0]:
             reused = len(self._saved[0])
-            self._state.restore(self._saved[1])
+            self.state.restore(self._saved[1])
         else:
             reused, self._saved = 0, None
-            self._state.reset()
-        self._state.reserve(len(tokens) + 1)
+            self.state.reset()
+        self.state.reserve(len(tokens) + 1)
         done, total = 0, len(tokens) - reused
         for chunk in self._chunks(tokens[reused:]):
             progress("Reading the prompt", done, total)
-            self._forward(chunk, self._state)
+            self._forward(chunk, self.state)
             done += len(chunk)
         progress("Reading the prompt", total, total)
         # KDA cannot be rewound, and the template may render the coming reply in other tokens than were generated.
-        self._saved, self._held = (tokens, self._state.snapshot()), list(tokens)
+        self._saved = tokens, self.state.snapshot()
         return reused
-
-    def _step(self, token: int) -> Tensor:
-        held, self._held = self._held, None
-        assert held is not None
-        self._state.reserve(len(held) + 1)
-        if self.model.backend.device.type == "cuda":
-            if self._graph is None or self._graph.capacity != self._state.capacity:
-                self._graph = DecodeGraph(self.model, self._state)
-            logits = self._graph(self.model.embed([token]))
-        else:
-            logits = self.model.logits(self._forward([token], self._state))
-        held.append(token)
-        self._held = held
-        return logits[0]

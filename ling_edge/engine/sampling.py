@@ -5,10 +5,10 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
+import torch
 
 from ling_edge.errors import LingEdgeError
+from ling_edge.kernels.interface import LEAST_DRAW_WIDTH, Draw
 
 _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "temperature": (Real, lambda value: 0 <= value < math.inf, "0 or more"),
@@ -41,27 +41,18 @@ class Sampling:
 
 
 class Sampler:
-    """Only the top-k candidates leave the device, so a token costs one small transfer."""
+    """Keeps a generation's settings and random numbers in the buffers that the backend draws from."""
 
-    def __init__(self, settings: Sampling, bias: Tensor) -> None:
-        """`bias` [vocabulary] is added to the logits; minus infinity forbids a token."""
-        self.settings, self.bias = settings, bias
-        self._random = np.random.default_rng(settings.seed)
+    def __init__(self, vocabulary: int, context: int, device: torch.device) -> None:
+        self.bias = torch.zeros(vocabulary, device=device)
+        settings, uniforms = (torch.zeros(size, dtype=torch.float64, device=device) for size in (3, context + 1))
+        self.how = Draw(self.bias, settings, uniforms, 0)
+        self.prepare(Sampling(), 0, 0)
 
-    def candidates(self, logits: Tensor) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        """The tokens that may be drawn, likeliest first, and their probabilities."""
-        settings = self.settings
-        count = min(settings.top_k or len(logits), len(logits)) if settings.temperature else 1
-        best = (logits + self.bias).topk(count)
-        tokens, scores = best.indices.cpu().numpy(), best.values.cpu().numpy().astype(np.float64)
-        if not math.isfinite(scores[0]):  # topk ranks NaN first
-            raise LingEdgeError("The model's scores are NaN or infinite, so its files are damaged. Quantize again.")
-        weights = np.exp((scores - scores[0]) / (settings.temperature or 1))
-        total = weights.cumsum()
-        kept = int(np.searchsorted(total, settings.top_p * total[-1])) + 1
-        return tokens[:kept], weights[:kept] / total[kept - 1]
-
-    def draw(self, logits: Tensor) -> int:
-        tokens, probabilities = self.candidates(logits)
-        place = np.searchsorted(probabilities.cumsum()[:-1], self._random.random(), side="right")
-        return int(tokens[place])
+    def prepare(self, settings: Sampling, position: int, count: int) -> None:
+        """For `count` draws, from the token at `position` on."""
+        top_k = min(settings.top_k or len(self.bias), len(self.bias)) if settings.temperature else 1
+        width = max(LEAST_DRAW_WIDTH, 1 << (int(top_k) - 1).bit_length())  # each needs its own graph, so there are few
+        self.how = how = self.how._replace(width=min(width, len(self.bias)))
+        how.settings.copy_(torch.from_numpy(np.array([settings.temperature or 1, settings.top_p, top_k], np.float64)))
+        how.uniforms[position : position + count] = torch.from_numpy(np.random.default_rng(settings.seed).random(count))

@@ -1,23 +1,21 @@
 """Measures a loaded model's speed, beside the memory bandwidth that bounds its decode."""
 
 import sys
-import time
 from dataclasses import dataclass
 
 import numpy as np
 import psutil
 import torch
-from torch import Tensor
 
 from ling_edge.engine.engine import Engine, Usage
-from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.engine.hardware import read_bandwidth
+from ling_edge.engine.sampling import Sampling
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.tensors import Kind
 from ling_edge.format.weights import Weights
 from ling_edge.progress import Progress, no_progress, single_step
 
 _WARM_UP_TOKENS = 512  # enough to touch nearly every expert's pages
-_PROBE_BYTES = 1 << 30  # far more than any cache
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ def weight_bytes_per_token(weights: Weights) -> int:
     return sum(
         weights.record_layout(name).used_bytes * weights.architecture.experts_per_token
         if weights.stored[name].kind is Kind.EXPERTS
-        else weights.tensors[name].nbytes
+        else weights.size(name)
         for name in weights.running_tensors()
     )
 
@@ -52,38 +50,26 @@ def peak_ram_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def read_bandwidth(device: torch.device) -> float:
-    """Bytes a second: the best of several sums over a large buffer."""
-    buffer, best = torch.ones(_PROBE_BYTES // 4, device=device), float("inf")
-    repeats = 10 if device.type == "cuda" else 1  # a GPU's sum is over before its launch is paid for
-    for _ in range(5):
-        started = time.perf_counter()
-        torch.stack([buffer.sum() for _ in range(repeats)]).cpu()
-        best = min(best, time.perf_counter() - started)
-    return repeats * _PROBE_BYTES / best
-
-
-def timed_run(engine: Engine, bias: Tensor, prompt_tokens: int, steps: int, seed: int, progress: Progress) -> Usage:
+def timed_run(engine: Engine, prompt_tokens: int, steps: int, seed: int, progress: Progress) -> Usage:
     """Random prompts, sampled replies and no stop token: a greedy loop would reuse a few experts and flatter."""
-    prompt = np.random.default_rng(seed).choice(bias.isfinite().nonzero()[:, 0].cpu().numpy(), prompt_tokens).tolist()
-    usage, sampler = Usage(), Sampler(Sampling(temperature=1.0, seed=seed, max_tokens=steps + 1), bias)
-    for done, _ in enumerate(engine.generate(prompt, sampler, (), usage, progress)):
+    allowed = engine.sampler.bias.isfinite().nonzero()[:, 0].cpu().numpy()
+    prompt = np.random.default_rng(seed).choice(allowed, prompt_tokens).tolist()
+    usage, sampling = Usage(), Sampling(temperature=1.0, seed=seed, max_tokens=steps + 1)
+    for done, _ in enumerate(engine.generate(prompt, sampling, (), usage, progress)):
         progress("Decoding", done, steps)
     return usage
 
 
-def measure(
-    engine: Engine, weights: Weights, bias: Tensor, prompt_tokens: int, new_tokens: int, progress: Progress
-) -> Speed:
-    device, context = engine.model.backend.device, weights.architecture.context
+def measure(engine: Engine, weights: Weights, prompt_tokens: int, new_tokens: int, progress: Progress) -> Speed:
+    device, context = engine.model.backend.device, engine.context
     if prompt_tokens + new_tokens >= context:
         raise LingEdgeError(
             f"{prompt_tokens:,} prompt tokens and {new_tokens:,} new ones do not fit the model's context of "
             f"{context:,}. Ask for fewer."
         )
     with single_step(progress, "Warming up"):
-        timed_run(engine, bias, min(_WARM_UP_TOKENS, context // 2), 4, 0, no_progress)
-    usage, traffic = timed_run(engine, bias, prompt_tokens, new_tokens, 1, progress), weight_bytes_per_token(weights)
+        timed_run(engine, min(_WARM_UP_TOKENS, context // 2), 4, 0, no_progress)
+    usage, traffic = timed_run(engine, prompt_tokens, new_tokens, 1, progress), weight_bytes_per_token(weights)
     return Speed(
         device=torch.cuda.get_device_name(device)
         if device.type == "cuda"

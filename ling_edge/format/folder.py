@@ -4,7 +4,6 @@ import mmap
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -16,6 +15,7 @@ from ling_edge.format.manifest import Manifest
 from ling_edge.format.schemes import DENSE_SCHEMES
 from ling_edge.format.tensors import Kind, Stored, stored_files
 from ling_edge.format.weights import Weights
+from ling_edge.host_memory import available_ram
 from ling_edge.progress import Progress
 
 _REMEDY = "Copy or download the model's folder again, or quantize again."
@@ -34,7 +34,7 @@ class ModelFolder(Weights):
     def page_in(self, progress: Progress) -> None:
         """Touches the weights in order, if they fit in RAM. Page faults in the middle of a reply cost far more."""
         done, total = 0, self.running_bytes()
-        if total < psutil.virtual_memory().available:
+        if total < available_ram():
             for tensor in map(self.tensors.__getitem__, self.running_tensors()):
                 tensor.view(torch.uint8).flatten()[:: mmap.PAGESIZE].max()
                 done += tensor.nbytes

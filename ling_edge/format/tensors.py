@@ -35,7 +35,7 @@ class Stored:
     arrange: Callable[[Tensor], Tensor] | None = None
     layer: int | None = None
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape:
         """Before packing. For experts it is [experts, width, hidden]."""
         shapes = list(self.parts.values())

@@ -21,10 +21,13 @@ class Weights:
     def record_layout(self, name: str) -> RecordLayout:
         return self.stored[name].record_layout(self.schemes[name])
 
+    def size(self, name: str) -> int:
+        return self.stored[name].size(self.schemes.get(name))
+
     def running_tensors(self) -> list[str]:
         """Those that a backend holds: all but the embedding and the MTP layers."""
         prefixes = ("head", "norm", *(f"layers.{layer}." for layer in range(self.architecture.layers)))
-        return [name for name in self.tensors if name.startswith(prefixes)]
+        return [name for name in self.stored if name.startswith(prefixes)]
 
     def running_bytes(self) -> int:
-        return sum(self.tensors[name].nbytes for name in self.running_tensors())
+        return sum(self.size(name) for name in self.running_tensors())

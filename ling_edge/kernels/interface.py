@@ -4,8 +4,9 @@ Shapes: T tokens, D hidden size, H heads, W = 128 H, E experts, R routes per tok
 Activations are float32, with contiguous rows that may be slices of wider ones.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ from ling_edge.format.experts import RecordLayout
 from ling_edge.format.schemes import Matrix
 
 DECODE_TOKENS = 8  # up to this many, a token's result does not depend on how many are passed with it
+LOGIT_ROWS = 128  # scored at a time: 80 MB at Ling's vocabulary. It divides every prefill chunk.
+CACHE_STEP = 256  # a latent cache's capacity is a multiple of this
+LEAST_DRAW_WIDTH = 32
 CACHE_WIDTH = LATENT + ROPE
 ATTENTION_SCALE = (HEAD + ROPE) ** -0.5
 UNIT_EPSILON = 1e-6  # under the root when KDA normalises queries and keys
@@ -42,12 +46,31 @@ class Router:
     scale: float
 
 
+class ExpertBatch(NamedTuple):
+    """The experts from `first` up to `end`, of which all that have a route are in the pool."""
+
+    slots: Tensor
+    first: int
+    end: int
+
+
+class ExpertSupply(Protocol):
+    """Keeps a pool that is too small for all of the experts. Both methods take the routes [T, R]."""
+
+    def fetch(self, experts: Tensor) -> None:
+        """For a decode step: afterwards the bank's slots hold them all."""
+
+    def batches(self, experts: Tensor) -> Iterator[ExpertBatch]:
+        """For a prefill: each is valid until the next is taken."""
+
+
 @dataclass(frozen=True)
 class ExpertBank:
     pool: Tensor  # uint8 [slots, record bytes]
     slots: Tensor  # int32 [E]: where in the pool each expert lies
     layout: RecordLayout
     limit: float
+    supply: ExpertSupply | None = None  # only the CUDA backend takes one
 
 
 class Routes(NamedTuple):
@@ -84,10 +107,30 @@ class LatentCache(NamedTuple):
     position: Tensor  # int32 [1]: where the first of the T tokens goes
 
 
+class Draw(NamedTuple):
+    """How to sample. It is all in buffers on the device, so that a recorded graph can."""
+
+    bias: Tensor  # [vocabulary], added to the logits; minus infinity forbids a token
+    settings: Tensor  # float64: temperature, top-p and top-k
+    uniforms: Tensor  # float64, by the drawn token's position
+    width: int  # the candidates that are sorted, at least top-k
+
+
+def streams(device: torch.device) -> Any:
+    """torch's streams and events for a device. The CPU's do nothing."""
+    return torch.cuda if device.type == "cuda" else torch.cpu
+
+
 class Backend(Protocol):
     device: torch.device
     cache_dtype: torch.dtype
     prefill_chunk: int
+
+    def embed(self, table: Tensor, token: Tensor) -> Tensor:
+        """[1, D]: the row of a bf16 table in host memory, pinned for a GPU, that an int64 [1] on the device names."""
+
+    def draw(self, logits: Tensor, how: Draw, position: Tensor) -> Tensor:
+        """The int64 token [1] for `position` [1] from logits [vocabulary], or -1 if they are not finite."""
 
     def linear(
         self,

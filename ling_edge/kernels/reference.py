@@ -10,6 +10,7 @@ from ling_edge.kernels.interface import (
     ATTENTION_SCALE,
     CACHE_WIDTH,
     UNIT_EPSILON,
+    Draw,
     ExpertBank,
     KdaState,
     KdaWeights,
@@ -47,10 +48,31 @@ def log_decay(forget: Tensor, weights: KdaWeights) -> Tensor:
     return weights.decay_floor * torch.sigmoid(weights.decay_rate[:, None] * shifted)
 
 
+def candidates(logits: Tensor, how: Draw) -> tuple[Tensor, Tensor]:
+    """Tokens, likeliest first, and their weights: 0 where they are cut off, and NaN if any score is."""
+    scores, tokens = (logits + how.bias).topk(how.width)
+    (temperature, top_p, top_k), scores = how.settings, scores.double()
+    weights = ((scores - scores[0]) / temperature).exp() * (torch.arange(how.width, device=scores.device) < top_k)
+    total = weights.cumsum(0)
+    return tokens, weights * (total - weights < top_p * total[-1])
+
+
+def draw(logits: Tensor, how: Draw, position: Tensor) -> Tensor:
+    """It reads nothing back, so it also serves a GPU for widths that its kernel does not take."""
+    tokens, weights = candidates(logits, how)
+    total = weights.cumsum(0)
+    place = (total[:-1] <= how.uniforms.index_select(0, position) * total[-1]).sum(0, keepdim=True)
+    return torch.where(total[-1].isfinite(), tokens.index_select(0, place), -1)
+
+
 class ReferenceBackend:
     device = torch.device("cpu")
     cache_dtype = torch.float32
     prefill_chunk = 512
+    draw = staticmethod(draw)
+
+    def embed(self, table: Tensor, token: Tensor) -> Tensor:
+        return table[token].float()
 
     def linear(
         self,

@@ -59,7 +59,8 @@ class Mla:
 class FeedForward:
     """A dense MLP, or a shared expert beside routed ones."""
 
-    def __init__(self, backend: Backend, load: Loader, layer: int) -> None:
+    def __init__(self, backend: Backend, load: Loader, layer: int, bank: ExpertBank | None = None) -> None:
+        """Without a `bank`, all of the routed experts are loaded."""
         a = load.weights.architecture
         self.backend = backend
         self.norm = load.norm("mlp_norm")
@@ -67,12 +68,11 @@ class FeedForward:
         self.routing: tuple[Router, ExpertBank] | None = None
         if a.is_moe(layer):
             selection = a.groups, a.groups_per_token, a.experts_per_token
-            slots = torch.arange(a.experts, dtype=torch.int32, device=backend.device)
-            layout = load.weights.record_layout(f"{load.prefix}experts")
-            self.routing = (
-                Router(load.matrix("router"), load.tensor("router_bias"), *selection, a.routed_scale),
-                ExpertBank(load.tensor("experts"), slots, layout, a.expert_limit(layer)),
-            )
+            if bank is None:
+                slots = torch.arange(a.experts, dtype=torch.int32, device=backend.device)
+                layout = load.weights.record_layout(f"{load.prefix}experts")
+                bank = ExpertBank(load.tensor("experts"), slots, layout, a.expert_limit(layer))
+            self.routing = Router(load.matrix("router"), load.tensor("router_bias"), *selection, a.routed_scale), bank
 
     def __call__(self, x: Tensor, observe: Observer | None = None) -> Tensor:
         routes = self.backend.route(x, self.norm, *self.routing) if self.routing else None

@@ -1,33 +1,67 @@
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from ling_edge import host_memory
 from ling_edge.format.weights import Weights
-from ling_edge.kernels.interface import Backend
+from ling_edge.kernels.interface import Backend, ExpertBank
 from ling_edge.model.blocks import FeedForward, Kda, Mla, Observer
 from ling_edge.model.loader import Loader
 from ling_edge.model.state import State
 from ling_edge.progress import Progress, no_progress
 
+if TYPE_CHECKING:
+    from ling_edge.offload.experts import OffloadedExperts
 
-def build_layer(weights: Weights, backend: Backend, layer: int) -> tuple[Kda | Mla, FeedForward]:
+
+def build_layer(
+    weights: Weights, backend: Backend, layer: int, bank: ExpertBank | None = None
+) -> tuple[Kda | Mla, FeedForward]:
     load = Loader(weights, backend.device, f"layers.{layer}.")
     attention = Mla if weights.architecture.is_mla(layer) else Kda
-    return attention(backend, load, layer), FeedForward(backend, load, layer)
+    return attention(backend, load, layer), FeedForward(backend, load, layer, bank)
 
 
 class Ling:
     """The trunk of a Ling 3.0 model. It holds weights only; a `State` holds a sequence."""
 
-    def __init__(self, weights: Weights, backend: Backend, progress: Progress = no_progress) -> None:
-        self.architecture, self.backend = weights.architecture, backend
+    def __init__(
+        self,
+        weights: Weights,
+        backend: Backend,
+        progress: Progress = no_progress,
+        offload: "OffloadedExperts | None" = None,
+    ) -> None:
+        self.architecture, self.backend, self.offload = weights.architecture, backend, offload
         self.embedding = weights.tensors["embedding"]  # stays on the host: a token needs one row
+        self._embedding_in_reach = backend.device.type == "cpu"
         ends = Loader(weights, backend.device)
         self.norm, self.head = ends.norm("norm"), ends.matrix("head")
         self.layers: list[tuple[Kda | Mla, FeedForward]] = []
         for layer in range(self.architecture.layers):
-            self.layers.append(build_layer(weights, backend, layer))
+            self.layers.append(build_layer(weights, backend, layer, offload.banks.get(layer) if offload else None))
             progress("Loading layers", layer + 1, self.architecture.layers)
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether a decode step waits for the host on its way, so that it cannot be recorded as a graph."""
+        return not self._embedding_in_reach or bool(self.offload and self.offload.reads_files)
+
+    def pin_embedding(self) -> None:
+        table = host_memory.pinned(self.embedding.shape, self.embedding.dtype, self.backend.device)
+        if table is not None:
+            self.embedding, self._embedding_in_reach = table.copy_(self.embedding), True
+
+    def settle(self) -> None:
+        """Before a recorded step is replayed."""
+        if self.offload:
+            self.offload.settle()
+
+    def embed_on_device(self, token: Tensor) -> Tensor:
+        if self._embedding_in_reach:
+            return self.backend.embed(self.embedding, token)
+        return self.embed(token.tolist()).to(self.backend.device)
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         """[T, D], on the host."""

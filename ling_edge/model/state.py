@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from ling_edge.format.architecture import HEAD, ROPE, TAPS, Architecture
-from ling_edge.kernels.interface import CACHE_WIDTH, Backend, KdaState, LatentCache
-
-FIRST_CAPACITY = 16384
+from ling_edge.kernels.interface import CACHE_STEP, CACHE_WIDTH, Backend, KdaState, LatentCache
 
 Snapshot = list[Tensor]
 
@@ -19,7 +17,7 @@ def rotation_table(capacity: int, theta: float) -> Tensor:
 
 
 class State:
-    def __init__(self, architecture: Architecture, backend: Backend) -> None:
+    def __init__(self, architecture: Architecture, backend: Backend, capacity: int = 1) -> None:
         self._architecture, self._backend = architecture, backend
         heads, device = architecture.heads, backend.device
         self.position = torch.zeros(1, dtype=torch.int32, device=device)
@@ -33,14 +31,14 @@ class State:
         self.uncommitted: dict[int, Tensor] = {}  # each KDA layer's inputs in the last tentative pass
         self.caches: dict[int, LatentCache] = {}
         self.capacity = 0
-        self.reserve(1)
+        self.reserve(capacity)
 
     def reserve(self, length: int) -> None:
-        """Grows the latent caches, by doubling, to hold `length` tokens. Their addresses change if they grow."""
+        """Makes room for `length` tokens. Caches that must grow at least double, and their addresses change."""
         if length <= self.capacity:
             return
         architecture, backend = self._architecture, self._backend
-        capacity = max(FIRST_CAPACITY, 1 << (length - 1).bit_length())
+        capacity = max(length + -length % CACHE_STEP, 2 * self.capacity)
         rotations = rotation_table(capacity, architecture.rope_theta).to(backend.device)
         caches = {}
         for layer in filter(architecture.is_mla, range(architecture.layers)):

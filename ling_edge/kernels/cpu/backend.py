@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ling_edge.format.architecture import HEAD, LATENT, ROPE
 from ling_edge.format.schemes import SCHEMES, TILE, Matrix, Scheme
+from ling_edge.kernels import reference
 from ling_edge.kernels.cpu import attention, matmul, routing
 from ling_edge.kernels.cpu.compilation import THREADS, Bytes, Floats, Ints
 from ling_edge.kernels.cpu.kda import kda
@@ -72,6 +73,10 @@ class CpuBackend:
     device = torch.device("cpu")
     cache_dtype = torch.float32
     prefill_chunk = 512
+    draw = staticmethod(reference.draw)
+
+    def embed(self, table: Tensor, token: Tensor) -> Tensor:
+        return table[token].float()
 
     def linear(
         self,

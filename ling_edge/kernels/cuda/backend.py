@@ -5,13 +5,18 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from ling_edge.format.architecture import HEAD, LATENT, ROPE
+from ling_edge.format.architecture import HEAD, LATENT, ROPE, WIDTH_STEP
 from ling_edge.format.schemes import ROTATED, TILE, Matrix
-from ling_edge.kernels.cuda import activations, attention, kda, matmul, matvec, routing
+from ling_edge.kernels import reference
+from ling_edge.kernels.cuda import activations, attention, kda, matmul, matvec, routing, sampling
+from ling_edge.kernels.cuda.cache import embed
 from ling_edge.kernels.cuda.tuning import Launch, Tuning
 from ling_edge.kernels.interface import (
     DECODE_TOKENS,
+    LEAST_DRAW_WIDTH,
+    Draw,
     ExpertBank,
+    ExpertBatch,
     KdaState,
     KdaWeights,
     LatentCache,
@@ -53,6 +58,23 @@ class CudaBackend:
     def options(self, kernel: Any) -> dict[str, bool]:
         overlap = {"OVERLAP": self.overlap, "launch_pdl": self.overlap} if "OVERLAP" in kernel.arg_names else {}
         return {"enable_fp_fusion": True, **overlap}  # Triton 3.10 turns fusion off by default
+
+    def embed(self, table: Tensor, token: Tensor) -> Tensor:
+        out = self.empty(1, hidden := table.shape[1])
+        self.launch(embed, (hidden // WIDTH_STEP,), table, token, out, hidden, WIDTH_STEP, num_warps=1)
+        return out
+
+    def draw(self, logits: Tensor, how: Draw, position: Tensor) -> Tensor:
+        if how.width != LEAST_DRAW_WIDTH:
+            return reference.draw(logits, how, position)
+        blocks = cdiv(len(logits), self.tuning.shortlist["BLOCK"])
+        keys, token = self.empty(blocks * how.width, dtype=torch.int64), self.empty(1, dtype=torch.int64)
+        self.launch(
+            sampling.shortlist, (blocks,), logits, how.bias, keys, len(logits), how.width, **self.tuning.shortlist
+        )
+        shape = len(keys), next_power_of_2(len(keys)), how.width
+        self.launch(sampling.draw, (1,), keys, how.settings, how.uniforms, position, token, *shape, num_warps=8)
+        return token
 
     def linear(
         self,
@@ -173,6 +195,8 @@ class CudaBackend:
         shape: dict[str, Any] = {"HIDDEN": hidden, "MLP_CODE": mlp.down.scheme.code, "MLP_WIDTH": mlp.down.columns}
         if routes:
             bank, layout, count = routes.bank, routes.bank.layout, routes.experts.shape[1]
+            if bank.supply:
+                bank.supply.fetch(routes.experts)
             shape |= {"CODE": layout.scheme.code, "WIDTH": layout.width, "ROUTES": count}
             shape |= {"pool": bank.pool, "slots": bank.slots, "experts": routes.experts}
             shape |= {"RECORD_BYTES": layout.record_bytes}
@@ -225,17 +249,21 @@ class CudaBackend:
         starts = torch.searchsorted(ranked, edges, out_int32=True)
         blocks = len(order) // settings["TOKENS"] + min(experts, len(order))
 
-        def through(operand: _Operand, rows: int, offset: int, share: int) -> Tensor:
-            result = self.empty(len(order), rows)
-            arguments = *operand, order, starts, bank.pool, bank.slots, result, layout.scheme.code
+        projected, routed = self.empty(len(order), 2 * layout.width), self.empty(len(order), layout.hidden)
+
+        def through(operand: _Operand, slots: Tensor, starts: Tensor, result: Tensor, offset: int, share: int) -> None:
+            arguments, rows = (*operand, order, starts, bank.pool, slots, result, layout.scheme.code), result.shape[1]
             shape = operand.values.shape[1], rows, experts, layout.record_bytes, offset, share
             self.launch(matmul.grouped, (rows // settings["ROWS"], blocks), *arguments, *shape, **settings)
-            return result
 
-        projected = through(operand, 2 * layout.width, 0, count)
-        activated = self._prepare(projected, limit=bank.limit, rotate=layout.scheme is ROTATED)
-        del projected  # before the next large buffer
-        routed = through(activated, layout.hidden, layout.down_offset, 1)
+        batches = bank.supply.batches(routes.experts) if bank.supply else [ExpertBatch(bank.slots, 0, experts)]
+        for slots, first, end in batches:
+            # The other experts' routes shrink to nothing. Their rows are activated too, but never read.
+            own = starts if end - first == experts else starts.clamp(starts[first], starts[end])
+            through(operand, slots, own, projected, 0, count)
+            activated = self._prepare(projected, limit=bank.limit, rotate=layout.scheme is ROTATED)
+            through(activated, slots, own, routed, layout.down_offset, 1)
+            del activated  # before the next batch's
         block = layout.hidden & -layout.hidden
         self.launch(
             routing.add_routed,

@@ -143,7 +143,8 @@ def _partial_sums(
             one = tl.load(x) * 0 + 1
         for step in tl.static_range(len(batch)):
             unscaled, squares = _accumulate(batch[step], one, unscaled, squares, CODE)
-            if (first + step + 1) % STEPS == 0:
+            # Only the rotated scheme's factors differ from one matrix to the next.
+            if (first + step + 1) % (STEPS if CODE == "int4-rotated" else STEPS * len(matrices)) == 0:
                 sums, unscaled = tl.fma(unscaled, factors[(first + step) // STEPS], sums), tl.zeros_like(sums)
     return sums, squares
 

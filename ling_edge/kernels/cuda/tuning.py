@@ -15,6 +15,7 @@ class Tuning(NamedTuple):
     matmul: Launch = dict(TOKENS=128, ROWS=128, DEPTH=64, num_warps=8, num_stages=3)
     router_matmul: Launch = dict(TOKENS=32, ROWS=64, DEPTH=32, num_warps=4, num_stages=2)
     grouped: Launch = dict(TOKENS=64, ROWS=128, DEPTH=64, num_warps=4, num_stages=3)
+    shortlist: Launch = dict(BLOCK=2048, num_warps=4)
     kda_step: Launch = dict(num_warps=8, num_stages=1)
     kda_factor: Launch = dict(num_warps=8)
     kda_scan: Launch = dict(STRIP=16, num_warps=1, num_stages=3)

@@ -1,0 +1,101 @@
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+from ling_edge.cli.display import results, show_table
+from ling_edge.cli.options import ContextOption, JsonOption, check_json_target, parse_size, write_json
+from ling_edge.cli.quantize import Experts
+
+if TYPE_CHECKING:
+    from ling_edge.format.weights import Weights
+    from ling_edge.offload.plan import Memory
+
+
+def plan(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A folder, hub id or config.json. No weights are read.")
+    ],
+    gpu_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Such as 24GB.", show_default="what is free here")
+    ] = None,
+    ram: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Free RAM, such as 60GB.", show_default="what is free here")
+    ] = None,
+    context: ContextOption = None,
+    experts: Annotated[Experts | None, typer.Option(help="If MODEL is not quantized yet.", show_default="int4")] = None,
+    json_file: JsonOption = None,
+) -> None:
+    """Show where a model would go in this machine or another, and estimate its speed. It needs no GPU."""
+    gpu_bytes, ram_bytes = parse_size("--gpu-memory", gpu_memory), parse_size("--ram", ram)
+    check_json_target(json_file)
+    import torch
+
+    from ling_edge import host_memory
+    from ling_edge.engine.devices import cuda_obstacle, free_gpu_bytes
+    from ling_edge.engine.hardware import read_bandwidth
+    from ling_edge.format.schemes import BY_CODE
+    from ling_edge.offload.estimate import typical_bandwidth
+    from ling_edge.offload.plan import Memory
+    from ling_edge.quant.outline import outline
+
+    label, weights = outline(model, BY_CODE[experts] if experts else None)
+    here = ram_bytes is None
+    memory = Memory(gpu_bytes or 0, ram_bytes or host_memory.available_ram(), host_memory.pin_limit() if here else None)
+    if gpu_bytes is None and (obstacle := cuda_obstacle()):
+        figures = _on_cpu(label, weights, memory.ram, context, obstacle)
+    else:
+        bandwidth = typical_bandwidth(gpu_bytes) if gpu_bytes else read_bandwidth(torch.device("cuda"))
+        figures = _on_gpu(label, weights, memory._replace(gpu=gpu_bytes or free_gpu_bytes()), bandwidth, context)
+    write_json(json_file, {"model": label} | figures)
+
+
+def _on_cpu(label: str, weights: "Weights", ram: int, context: int | None, obstacle: str) -> dict[str, Any]:
+    from ling_edge.offload.plan import PROCESS_BYTES, checked_context
+
+    context, needed = checked_context(weights.architecture, context), PROCESS_BYTES + weights.running_bytes()
+    shortage = "" if needed <= ram else ", so part is read from the disk again and again"
+    show_table(
+        [
+            ("Model", label),
+            ("Device", f"the CPU: {obstacle}"),
+            ("RAM", f"{decimal(needed)} of {decimal(ram)}{shortage}; the context takes more as it fills"),
+        ]
+    )
+    results.print("To plan for a GPU, give its memory, as in --gpu-memory 24GB.")
+    return {"gpu_bytes": 0, "ram_bytes": min(needed, ram), "cached_experts": 0, "context": context}
+
+
+def _on_gpu(label: str, weights: "Weights", memory: "Memory", bandwidth: float, context: int | None) -> dict[str, Any]:
+    from ling_edge.offload import estimate
+    from ling_edge.offload.footprint import RUNTIME_BYTES
+    from ling_edge.offload.plan import make_plan
+
+    made, routes = make_plan(weights, memory, context), weights.architecture.experts_per_token
+    speeds = {
+        name: estimate.decode_speed(made, routes, memory.ram, bandwidth, link) for name, link in estimate.LINKS.items()
+    }
+    hits = estimate.hit_rate(made.cached_experts / max(made.experts, 1))
+    speed = ", ".join(f"{value:.0f} tokens/s over {name}" for name, value in speeds.items())
+    cached = f"{made.cached_experts:,} of {made.experts:,}"
+    show_table(
+        [
+            ("Model", label),
+            ("Context", f"{made.context:,} tokens, read in chunks of {min(made.prefill_chunk, made.context):,}"),
+            ("GPU", f"{decimal(made.gpu_bytes)} of {decimal(memory.gpu)}"),
+            ("  experts", f"{decimal(made.expert_bytes)}: {'all' if made.resident else cached}"),
+            ("  other weights", decimal(made.dense_bytes)),
+            ("  context", decimal(made.state_bytes)),
+            ("  working memory", decimal(made.working_bytes + RUNTIME_BYTES)),
+            ("RAM", f"{decimal(made.ram_bytes)} of {decimal(memory.ram)}, with {made.pinned_experts:,} experts pinned"),
+            ("Disk", "read for missing experts, which is slow" if made.reads_files else "not read after loading"),
+            ("Estimated decode", f"{max(speeds.values()):.0f} tokens/s" if made.resident else speed),
+        ]
+    )
+    if made.reads_files:
+        results.print(f"With {decimal(made.ram_to_spare_disk)} of RAM that can be pinned, the disk would not be read.")
+    assumed = f"a card that reads {bandwidth / 1e9:,.0f} GB/s"
+    assumed += "" if made.resident else f", and the {hits:.0%} of cache hits that synthetic routes get"
+    results.print(f"The estimate is not a measurement. It assumes {assumed}.", style="dim", soft_wrap=False)
+    figures = ("gpu_bytes", "ram_bytes", "cached_experts", "pinned_experts", "experts", "context", "reads_files")
+    return {name: getattr(made, name) for name in figures} | {"estimated_decode_tokens_per_second": speeds}

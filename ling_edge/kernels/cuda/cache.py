@@ -1,0 +1,119 @@
+"""The expert cache's two launches, and the embedding's one. They read pinned host memory through its addresses.
+
+An expert's key is its layer's number in the cache times E, plus its own. Every slot always holds an expert.
+"""
+
+import triton
+import triton.language as tl
+
+from ling_edge.kernels.cuda.overlap import await_inputs
+
+JOB = tl.constexpr(4)  # numbers: the key, its slot, its home or -1, and the evicted key if that moves in there, or -1
+
+
+@triton.jit(do_not_specialize=["count", "first_key"])
+def assign(
+    routes: tl.tensor,
+    count: int,
+    first_key: int,
+    slots: tl.tensor,
+    homes: tl.tensor,
+    usage: tl.tensor,
+    priority: tl.tensor,
+    policy: tl.tensor,
+    jobs: tl.tensor,
+    EXPERTS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SCAN: tl.constexpr,
+    ROUTES: tl.constexpr,
+    COUNTERS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Counts one layer's routes, and gives each missing expert the slot of the cached one with the least priority.
+
+    `usage` [COUNTERS, KEYS] decays by the first row of `policy`, and is weighed into a score by its second. `priority`
+    is that score, and infinite for an expert that cannot be evicted. `jobs` gets a count, then a JOB for each.
+    """
+    await_inputs(OVERLAP)
+    own, place, counter = tl.arange(0, EXPERTS), tl.arange(0, ROUTES), tl.arange(0, COUNTERS)[:, None]
+    keys = first_key + own
+    uses = tl.sum((tl.load(routes + place, place < count, -1)[:, None] == own[None, :]).to(tl.int32), 0)
+    counters = usage + counter * KEYS + keys[None, :]
+    counts = tl.load(counters) * tl.load(policy + counter) + uses[None, :].to(tl.float32)
+    scores, cached = tl.sum(counts * tl.load(policy + COUNTERS + counter), 0), tl.load(slots + keys) >= 0
+    tl.debug_barrier()  # several threads may hold a value that one of them stores
+    tl.store(counters, counts)
+    tl.store(priority + keys, tl.where(cached & (uses == 0), scores, float("inf")))
+    missing = tl.where((uses > 0) & ~cached, own, EXPERTS)
+    total = tl.sum((missing < EXPERTS).to(tl.int32))
+    tl.store(jobs, total)
+    job = 0
+    while job < total:
+        tl.debug_barrier()
+        expert = tl.min(missing)
+        _replace(_least(priority, KEYS, SCAN), first_key + expert, slots, homes, priority, jobs + 1 + job * JOB)
+        missing, job = tl.where(own == expert, EXPERTS, missing), job + 1
+    tl.debug_barrier()
+    tl.store(priority + keys, scores, uses > 0)
+
+
+@triton.jit
+def _least(priority: tl.tensor, KEYS: tl.constexpr, SCAN: tl.constexpr) -> tl.tensor:
+    """The first key with the least. They are read again for each miss: they would not fit in registers."""
+    lanes = tl.arange(0, SCAN)
+    least, keys = tl.full((SCAN,), float("inf"), tl.float32), lanes
+    for first in tl.static_range(0, KEYS, SCAN):
+        values = tl.load(priority + first + lanes, first + lanes < KEYS, float("inf"))
+        least, keys = tl.minimum(values, least), tl.where(values < least, first + lanes, keys)
+    return tl.min(tl.where(least == tl.min(least), keys, KEYS))
+
+
+@triton.jit
+def _replace(
+    evicted: tl.tensor, key: tl.tensor, slots: tl.tensor, homes: tl.tensor, priority: tl.tensor, job: tl.tensor
+) -> None:
+    """An evicted expert with no home in RAM takes the newcomer's, so RAM need not hold what the GPU does."""
+    slot, home = tl.load(slots + evicted), tl.load(homes + key)
+    swap = (tl.load(homes + evicted) < 0) & (home >= 0)
+    tl.debug_barrier()
+    tl.store(slots + evicted, -1)
+    tl.store(slots + key, slot)
+    tl.store(priority + evicted, float("inf"))
+    tl.store(homes + evicted, home, swap)
+    tl.store(homes + key, -1, swap)
+    tl.store(job, key)
+    tl.store(job + 1, slot)
+    tl.store(job + 2, home)
+    tl.store(job + 3, tl.where(swap, evicted, -1))
+
+
+@triton.jit
+def fill(
+    jobs: tl.tensor,
+    addresses: tl.tensor,
+    pool: tl.tensor,
+    RECORD_BYTES: tl.constexpr,
+    WORDS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Each block moves the same WORDS words of every job's record. The link carries both directions at once."""
+    await_inputs(OVERLAP)
+    words, job, total = tl.program_id(0) * WORDS + tl.arange(0, WORDS), 0, tl.load(jobs)
+    while job < total:
+        entry = jobs + 1 + job * JOB
+        home = tl.load(entry + 2)
+        if home >= 0:
+            host = tl.multiple_of(tl.load(addresses + home).to(tl.pointer_type(tl.int32)), 16) + words
+            slot = (pool + tl.load(entry + 1).to(tl.int64) * RECORD_BYTES).to(tl.pointer_type(tl.int32)) + words
+            arriving = tl.load(host)
+            if tl.load(entry + 3) >= 0:
+                tl.store(host, tl.load(slot))
+            tl.store(slot, arriving)
+        job += 1
+
+
+@triton.jit
+def embed(table: tl.tensor, token: tl.tensor, out: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """A step that is launched ahead may meet the -1 that stands for a failed draw."""
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + columns, tl.load(table + tl.maximum(tl.load(token), 0) * HIDDEN + columns).to(tl.float32))

@@ -1,0 +1,70 @@
+"""Draws a token in two launches, where torch's top-k and the arithmetic after it take about forty."""
+
+import triton
+import triton.language as tl
+
+from ling_edge.kernels.cuda.overlap import await_inputs
+
+_LOWEST = tl.constexpr(-(2**63))
+
+
+@triton.jit
+def _ordered(bits: tl.tensor) -> tl.tensor:
+    """Between a float's bits and an integer in the floats' order, either way."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
+def _largest(keys: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """In falling order. No two keys are equal."""
+    best, ranks = tl.full((WIDTH,), _LOWEST, tl.int64), tl.arange(0, WIDTH)
+    for rank in range(WIDTH):
+        top = tl.max(keys)
+        best, keys = tl.where(ranks == rank, top, best), tl.where(keys == top, _LOWEST, keys)
+    return best
+
+
+@triton.jit
+def shortlist(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    keys: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Each block's WIDTH best, as keys that hold a score above its token. NaN ranks first, so that it is noticed."""
+    tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(OVERLAP)
+    scores = tl.load(logits + tokens, tokens < VOCABULARY, 0) + tl.load(
+        bias + tokens, tokens < VOCABULARY, -float("inf")
+    )
+    bits = tl.where(scores == scores, scores, float("inf")).to(tl.int32, bitcast=True)
+    best = _largest(_ordered(bits).to(tl.int64) << 32 | (0x7FFFFFFF - tokens), WIDTH)
+    tl.store(keys + tl.program_id(0) * WIDTH + tl.arange(0, WIDTH), best)
+
+
+@triton.jit
+def draw(
+    keys: tl.tensor,
+    settings: tl.tensor,
+    uniforms: tl.tensor,
+    position: tl.tensor,
+    token: tl.tensor,
+    COUNT: tl.constexpr,
+    PADDED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    every, ranks = tl.arange(0, PADDED), tl.arange(0, WIDTH)
+    await_inputs(OVERLAP)
+    best = _largest(tl.load(keys + every, every < COUNT, _LOWEST), WIDTH)
+    scores = _ordered((best >> 32).to(tl.int32)).to(tl.float32, bitcast=True).to(tl.float64)
+    first = tl.max(scores)
+    weights = tl.where(ranks < tl.load(settings + 2), tl.exp((scores - first) / tl.load(settings)), 0)
+    weights = tl.where(tl.cumsum(weights, 0) - weights < tl.load(settings + 1) * tl.sum(weights), weights, 0)
+    passed = tl.cumsum(weights, 0) <= tl.load(uniforms + tl.load(position)) * tl.sum(weights)
+    place = tl.minimum(tl.sum(passed.to(tl.int32)), tl.sum((weights > 0).to(tl.int32)) - 1)
+    drawn = tl.sum(tl.where(ranks == place, 0x7FFFFFFF - (best & 0x7FFFFFFF), 0))
+    tl.store(token, tl.where(tl.abs(first) < float("inf"), drawn, -1))

@@ -1,0 +1,36 @@
+"""The GPU memory that a model needs beside its routed experts. Tests hold these to what is really allocated."""
+
+from ling_edge.format.architecture import HEAD, LATENT, ROPE, TAPS, Architecture
+from ling_edge.format.tensors import Kind
+from ling_edge.format.weights import Weights
+from ling_edge.kernels.interface import CACHE_STEP, CACHE_WIDTH, LOGIT_ROWS
+
+RUNTIME_BYTES = 700_000_000  # CUDA's context, the compiled kernels and the graphs' own buffers
+_ALLOCATOR = 1.03  # torch rounds its blocks up
+_FRAGMENTS = 1.15  # and buffers that come and go leave gaps
+
+
+def dense_bytes(weights: Weights) -> int:
+    dense = (name for name in weights.running_tensors() if weights.stored[name].kind is not Kind.EXPERTS)
+    return round(_ALLOCATOR * sum(map(weights.size, dense)))
+
+
+def context_bytes(a: Architecture, context: int) -> int:
+    """A token has an fp16 entry in each latent cache, its rotation, and the random number that samples it."""
+    mla_layers = sum(map(a.is_mla, range(a.layers)))
+    return round(_ALLOCATOR * (context + CACHE_STEP) * (2 * CACHE_WIDTH * mla_layers + 4 * ROPE + 8))
+
+
+def recurrent_bytes(a: Architecture) -> int:
+    """KDA's state four times over: the live one, a snapshot, its successor, and that of a call to `logits`."""
+    kda_layers = a.layers - sum(map(a.is_mla, range(a.layers)))
+    return 4 * 4 * kda_layers * a.heads * HEAD * (HEAD + 3 * (TAPS - 1))
+
+
+def working_bytes(a: Architecture, chunk: int) -> int:
+    """The buffers that are alive at once in the hungriest block of a prefill, or in scoring its tokens."""
+    kda = a.heads * (10 * HEAD + 32)
+    mla = a.heads * (2 * HEAD + ROPE + 1 + 7 * LATENT // 2) + CACHE_WIDTH + (a.query_rank or 0)
+    experts = a.experts_per_token * (5 * a.expert_width // 2 + a.hidden + 8) + 2 * a.shared_width
+    floats = chunk * (max(kda, mla, experts, 5 * a.dense_width // 2) + 4 * a.hidden + 128)
+    return round(_FRAGMENTS * 4 * max(floats, 2 * (chunk * a.hidden + LOGIT_ROWS * a.vocabulary)))

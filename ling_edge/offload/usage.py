@@ -1,0 +1,42 @@
+"""How much each expert has been used lately, and the file that carries that from one run to the next."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+# Routes repeat from token to token, drift with the topic, and favour some experts for good. One count that decays
+# slowly sees only the last, and loses to LRU in a small cache. Half-lives are in decode steps.
+HALF_LIVES = (0.25, 3.0, 128.0, 2048.0)
+SHARES = (0.54, 0.07, 0.22, 0.17)  # of the score. The first outweighs the rest, so the last token's experts stay.
+_LASTING = 2  # the counts from this one on outlive a run
+
+
+def policy() -> Tensor:
+    """[2, counters]: the decay of each count at a step, and its weight in the score."""
+    decays = 0.5 ** (1 / torch.tensor(HALF_LIVES))
+    return torch.stack([decays, torch.tensor(SHARES) * (1 - decays)])
+
+
+def load_usage(path: Path | None, keys: int) -> Tensor:
+    """[counters, keys]. A missing or damaged file gives a cold start."""
+    usage = torch.zeros(len(HALF_LIVES), keys)
+    if path:
+        with suppress(OSError, SafetensorError, KeyError):
+            saved = load_file(path)["usage"]
+            if saved.shape == usage[_LASTING:].shape and bool(((saved >= 0) & (saved < 1e9)).all()):
+                usage[_LASTING:] = saved.abs()
+    return usage
+
+
+def save_usage(path: Path, usage: Tensor) -> None:
+    """Losing it costs only a cold start, so a folder that cannot be written is no error."""
+    draft = path.with_suffix(f".{os.getpid()}")
+    with suppress(OSError, SafetensorError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file({"usage": usage[_LASTING:].cpu()}, draft)
+        draft.replace(path)

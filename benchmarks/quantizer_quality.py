@@ -191,6 +191,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--text", type=Path, help="held-out text or JSONL, in place of eval's default")
     parser.add_argument("--max-tokens", type=int, default=16384, help="of the held-out text")
+    parser.add_argument("--calibration-tokens", type=int, help="5900 gives an expert as many as one of flash's gets")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), metavar="NAME")
     parser.add_argument("--ggml", type=Path, default=find_library(), help="libggml-base, if not llama-cpp-python's")
     parser.add_argument("--json", type=Path)
@@ -205,7 +206,7 @@ def main() -> None:
     files, config = ChatFiles(folder, model.config.to_dict()), model.config
     files.template = ChatFiles(ling_edge.MINIATURE, config.to_dict()).template  # Granite's would drop the reasoning
     passages = cut_passages(text, files, config.max_position_embeddings, options.max_tokens)
-    budget = token_budget(config.num_local_experts)
+    budget = options.calibration_tokens or token_budget(config.num_local_experts)
     sequences = draw_sequences(read_calibration(None), files, budget, config.max_position_embeddings)
     with torch.no_grad(), FastCpuProducts():
         results = summarise(*measure(model, methods, sequences, passages, options.ggml), passages)

@@ -25,7 +25,12 @@ def export(
     show_table(
         [
             ("Checkpoint", str(out)),
-            ("Experts", "; ".join(f"{encoding.label} in {count} layers" for encoding, count in layers.items())),
+            (
+                "Experts",
+                "; ".join(
+                    f"{encoding.label} in {count} layer{'s' * (count > 1)}" for encoding, count in layers.items()
+                ),
+            ),
             ("Size", decimal(sum(path.stat().st_size for path in out.iterdir()))),
             ("Time", f"{time.perf_counter() - started:.1f} s"),
             ("Status", "format-compatible; not loaded by vLLM or SGLang"),

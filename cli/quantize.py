@@ -1,3 +1,4 @@
+import functools
 import time
 from enum import StrEnum
 from pathlib import Path
@@ -59,11 +60,12 @@ def quantize(
 
     dense, calibration = dense or (Dense.bf16 if portable else Dense.int8), calibration and calibration.expanduser()
     recipe = Recipe(BY_CODE[experts], BY_CODE[dense], method.value, portable, calibration, max_bytes)
+    once = functools.cache(notify)  # the report would repeat the conversion's notices
     started, located, out = time.perf_counter(), locate(source), out.expanduser()
     if size := located.download[1]:
         notify(f"{located.label} needs a download of {decimal(size)}.")
     with Bars() as progress:
-        manifest = convert.quantize(located, out, recipe, progress, device=device, notify=notify)
+        manifest = convert.quantize(located, out, recipe, progress, device=device, notify=once)
     show_table(
         [
             ("Model", str(out)),
@@ -81,7 +83,7 @@ def quantize(
 
         with Bars() as progress:
             # A GPU with room for a layer need not have room for the dense weights of all.
-            measured = short_report(out, located, Device.cpu if device is Device.cpu else Device.auto, progress)
+            measured = short_report(out, located, Device.cpu if device is Device.cpu else Device.auto, once, progress)
         write_card(out, manifest, measured)
         show_short_report(measured)
 
@@ -94,4 +96,6 @@ def _describe_experts(manifest: "Manifest") -> str:
     fp8 = [layer for layer, scheme in layers.items() if scheme is FP8]
     kind = "fp8" if len(fp8) == len(layers) else "int4"
     how = "the release's own codes and scales" if manifest.release == kind else kind == "int4" and manifest.method
+    if manifest.calibration:
+        how = f"{how} on {manifest.calibration.tokens:,} tokens"
     return kind + (f", {how}" if how else "") + (f"; fp8 in layers {ranges(fp8)}" if fp8 and kind == "int4" else "")

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from ling_edge.chat.files import ChatFiles
-from ling_edge.engine.devices import check_device, release_gpu_memory
+from ling_edge.engine.devices import check_device, free_gpu_bytes, release_gpu_memory
 from ling_edge.engine.startup import Limits, start_engine
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
@@ -76,9 +76,11 @@ def evaluate(
     return Report(reports, source.label, checkpoint.release, text.name, floor)
 
 
-def short_report(model: Path, source: Source, device: str, progress: Progress) -> Report:
+def short_report(model: Path, source: Source, device: str, notify: Notify, progress: Progress) -> Report:
     """The start of each domain of the default text, with no noise floor."""
-    return evaluate([model], source, max_tokens=SHORT_TOKENS, noise_floor=False, device=device, progress=progress)
+    return evaluate(
+        [model], source, max_tokens=SHORT_TOKENS, noise_floor=False, device=device, notify=notify, progress=progress
+    )
 
 
 class _Yardstick:
@@ -111,7 +113,7 @@ class _Yardstick:
             rounded = Reference(self._checkpoint, self._device, torch.bfloat16)
             return self.score("the reference", rounded.trace(self.inputs, self._progress), rounded.head())._asdict()
 
-        return Scores(**cached(("noise floor", self._key), compute))
+        return Scores(**cached(("noise floor", self._device.type, self._key), compute))
 
 
 def _subjects(
@@ -141,7 +143,7 @@ def _reference_device(device: str) -> torch.device:
         check_device("cuda")
     except LingEdgeError:
         return torch.device("cpu")
-    return torch.device("cuda" if device == "cuda" or torch.cuda.mem_get_info()[0] > _REFERENCE_GPU_BYTES else "cpu")
+    return torch.device("cuda" if device == "cuda" or free_gpu_bytes() > _REFERENCE_GPU_BYTES else "cpu")
 
 
 def _batches(passages: list[Passage]) -> Iterator[list[Passage]]:

@@ -10,6 +10,7 @@ from ling_edge.quant.corpus import Document, encode_documents, read_documents, r
 
 DEFAULT_FOLDER = Path(__file__).parent / "texts" / "calibration"
 _SEQUENCE_TOKENS = 2048
+_SURVEYED = 16  # times the budget: as much of a large file as is tokenized
 _PIECE = re.compile(r".{1,2000}\Z|.{1000,2000}\n|.{2000}", re.DOTALL)  # about 500 tokens, in whole lines if it can
 
 
@@ -20,6 +21,11 @@ def token_budget(experts: int) -> int:
 
 def read_calibration(path: Path | None) -> list[Document]:
     """The user's file or the default text, in pieces, shuffled the same way every time."""
+    if path and path.suffix.lower() == ".json":
+        raise LingEdgeError(
+            f"{path} could be conversations or plain text. Give one conversation a line in a file whose name ends in "
+            ".jsonl, or rename it to .txt."
+        )
     domains = [read_documents(path)] if path else read_domains(DEFAULT_FOLDER).values()
     pieces: list[Document] = []
     for document in (document for documents in domains for document in documents):
@@ -29,8 +35,17 @@ def read_calibration(path: Path | None) -> list[Document]:
 
 
 def draw_sequences(pieces: list[Document], files: ChatFiles, budget: int, context: int) -> list[list[int]]:
-    length, encoded = min(_SEQUENCE_TOKENS, context), encode_documents(pieces, files, budget)
-    sequences = [tokens[start : start + length] for tokens in encoded for start in range(0, len(tokens), length)]
+    """Each conversation gives one of its windows, chosen at random, before any gives a second."""
+    length, chance, ranked = min(_SEQUENCE_TOKENS, context), random.Random(0), list[tuple[int, list[int]]]()
+    for piece, tokens in zip(pieces, encode_documents(pieces, files, _SURVEYED * budget), strict=False):
+        windows = [tokens[start : start + length] for start in range(0, len(tokens), length)]
+        ranks = [0] * len(windows) if isinstance(piece, str) else chance.sample(range(len(windows)), len(windows))
+        ranked += zip(ranks, windows, strict=True)
+    sequences = []
+    for _, window in sorted(ranked, key=lambda pair: pair[0]):
+        if budget > 0:
+            sequences.append(window[:budget])
+        budget -= len(window)
     if not sequences:
         raise LingEdgeError("The calibration text has no tokens. Give a file that holds some text.")
     return sequences

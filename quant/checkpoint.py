@@ -103,6 +103,10 @@ class Checkpoint:
         if dtype in ("I8", "U8") and f"{stored}_scale_inv" in entries:
             raise LingEdgeError(_FP4_REFUSAL)
         if len(shape) == 2 and dtype == "F8_E4M3":
+            if f"{stored}_scale" in entries:
+                raise LingEdgeError(
+                    f"{self.folder} is compressed-tensors fp8, which is not read. Use an official release."
+                )
             self._expect(stored, (dtype,), shape)
             blocks = tuple(-(-size // _FP8_BLOCK) for size in shape)
             self._expect(f"{stored}_scale_inv", (*_FLOATS, "F8_E8M0", "U8"), blocks)

@@ -31,6 +31,7 @@ from ling_edge.quant.writer import Streamed, write_safetensors
 
 # The folder holds no remote code, and its quantization is the manifest's to describe.
 _DROPPED_SETTINGS = ("auto_map", "quantization_config")
+_SCANT = 1 / 8  # of the token budget
 
 
 def quantize(
@@ -53,8 +54,17 @@ def quantize(
     draw = partial(
         draw_sequences, pieces, ChatFiles(checkpoint.folder, checkpoint.config), context=architecture.context
     )
-    stream = Stream.embed(checkpoint, draw(token_budget(architecture.experts))) if recipe.calibrates else None
-    fp8_count = affordable_layers(recipe, architecture, _other_bytes(checkpoint))
+    fp8_count, budget = (
+        affordable_layers(recipe, architecture, _other_bytes(checkpoint)),
+        token_budget(architecture.experts),
+    )
+    some_int4 = fp8_count < architecture.layers - architecture.dense_layers
+    stream = Stream.embed(checkpoint, draw(budget)) if recipe.calibrates and some_int4 else None
+    if stream and len(stream.x) < _SCANT * budget:
+        notify(
+            f"The calibration text has only {len(stream.x):,} of the {budget:,} tokens that could be used. "
+            "A longer one, or the default, would give a more accurate model."
+        )
     searching = device if recipe.rounding in ("calibrated", "fast") or recipe.upgrades else "cpu"
     backend = open_backend(searching, _gpu_bytes(recipe, architecture, stream), notify, progress)
     packer = Packer(checkpoint, recipe, backend.device)
@@ -79,7 +89,7 @@ def quantize(
         text = recipe.calibration.name if recipe.calibration else "default"
         coverage = Coverage(text, len(stream.x), routed) if stream else None
         origin = source.label, checkpoint.release, architecture.mtp_layers
-        manifest = Manifest(*origin, recipe.schemes(architecture), recipe.rounding, coverage)
+        manifest = Manifest(*origin, recipe.schemes(architecture), recipe.rounding if some_int4 else None, coverage)
         write_card(out, manifest, None)
         seal(manifest.to_json())
     return manifest

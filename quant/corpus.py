@@ -9,11 +9,12 @@ from typing import Any
 from ling_edge.chat.files import ChatFiles
 from ling_edge.chat.messages import checked_messages
 from ling_edge.chat.template import Message, Tool
+from ling_edge.chat.vocabulary import require_unicode
 from ling_edge.errors import LingEdgeError
 from ling_edge.text import read_text
 
 _SHAPES = 'Each line must be {"messages": [...]}, a list of messages, or {"text": "..."}.'
-_ROLE_ALIASES = {"developer": "system", "human": "user", "gpt": "assistant", "function": "tool"}
+_ROLE_ALIASES = {"developer": "system", "function": "tool"}
 _CHARACTERS_PER_TOKEN = 8  # a generous first guess at how much of a long text is needed
 
 
@@ -30,7 +31,7 @@ Document = str | Conversation
 def read_documents(path: Path) -> list[Document]:
     """A text file is one document. A .jsonl file holds one on each line."""
     text, documents = read_text(path), list[Document]()
-    if path.suffix.lower() == ".jsonl":
+    if path.suffix.lower() in (".jsonl", ".ndjson"):
         for number, line in enumerate(text.split("\n"), 1):  # splitlines would also cut at U+2028 inside a string
             if line.strip():
                 documents.append(_parse_line(line, f"{path}, line {number}"))
@@ -84,7 +85,7 @@ def _parse_line(line: str, origin: str) -> Document:
             messages = [_message(message) for message in _listed(entry["messages"], "messages")]
             return Conversation(checked_messages(messages), _listed(entry.get("tools") or [], "tools"), origin)
         if isinstance(entry, dict) and isinstance(entry.get("text"), str):
-            return entry["text"]
+            return require_unicode(entry["text"])
         raise LingEdgeError(f"It holds neither messages nor text. {_SHAPES}")
     except LingEdgeError as error:
         raise LingEdgeError(f"{origin}: {error}") from None

@@ -40,9 +40,10 @@ class FastCpuProducts(TorchFunctionMode):
 @contextmanager
 def rough_products() -> Iterator[None]:
     """Operands may be rounded to tf32 or bfloat16, and sums stay in float32: tensor cores, or oneDNN on a CPU."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("medium")
+    gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = gpu.fp32_precision, cpu.fp32_precision
+    gpu.fp32_precision, cpu.fp32_precision = "tf32", "bf16"
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(before)
+        gpu.fp32_precision, cpu.fp32_precision = before

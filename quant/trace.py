@@ -63,24 +63,17 @@ def sampled_rows(lengths: Sequence[int]) -> list[int]:
 
 
 def trace_model(model: Ling, sequences: list[list[int]], stage: str, progress: Progress) -> Trace:
-    """Each sequence is read from a fresh state, in one pass of the kernels that read a prompt."""
-    trace = Trace.empty(model.architecture, [len(sequence) for sequence in sequences])
-    state, layers = State(model.architecture, model.backend), list[tuple[Tensor, Tensor | None]]()
-    row = sample = 0
-    for sequence in sequences:
-        progress(stage, row, len(trace.states))
-        rows, sampled = slice(row, row + len(sequence)), sampled_rows([len(sequence)])
-        state.reset()
-        state.reserve(len(sequence))
-        layers.clear()
-        x = model.embed(sequence).to(model.backend.device)
-        trace.states[rows] = model.forward(x, state, observe=lambda stream, experts: layers.append((stream, experts)))
-        for layer, (stream, experts) in enumerate(layers):
-            trace.streams[layer, sample : sample + len(sampled)] = stream[sampled]
-            if experts is not None:
-                trace.routes[layer, rows] = experts
-        row, sample = rows.stop, sample + len(sampled)
-    progress(stage, row, row)
+    """On the kernels that read a prompt. All pass through one layer before the next, so its weights are read once."""
+    lengths, device = list(map(len, sequences)), model.backend.device
+    trace, state = Trace.empty(model.architecture, lengths), State(model.architecture, model.backend, max(lengths))
+    trace.states.copy_(model.embed([token for sequence in sequences for token in sequence]))
+    for layer, (attention, feed_forward) in enumerate(model.layers):
+        progress(stage, layer, len(model.layers))
+        for x, chosen in zip(trace.states.split(lengths), trace.routes[layer].split(lengths), strict=True):
+            state.reset()
+            x.copy_(feed_forward(attention(x.to(device), state, True), chosen.copy_))
+        trace.streams[layer] = trace.states[sampled_rows(lengths)]
+    progress(stage, 1, 1)
     return trace
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -24,6 +25,7 @@ from ling_edge.quant.layerwise import Layer, Stream
 from ling_edge.quant.packer import Packer
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.source import locate
+from ling_edge.quant.trace import trace_model
 from tests.backends import make_backend, relative_error
 from tests.command import ling, refused
 from tests.files import edit_tensor, fingerprint
@@ -49,10 +51,9 @@ def fp8_layers(folder):
 
 
 def test_the_methods_rank_as_they_do_on_real_experts(quantized):
-    """With the dense matrices exact and on the twin, so that only the experts' rounding counts."""
     ranked = [("fp8", "fast"), ("int4", "calibrated"), ("int4", "fast"), ("int4", "quanto")]
-    folders = [quantized("miniature", "bf16", experts, "bf16", method) for experts, method in ranked]
-    report = evaluate(folders, locate(MINIATURE), max_tokens=4000, noise_floor=False, device="reference")
+    folders = [quantized("miniature", "bf16", experts, "int8", method) for experts, method in ranked]
+    report = evaluate(folders, locate(MINIATURE), noise_floor=False)
     losses = [model.measurement.overall.kl_mean.value for model in report.models]
     assert losses == sorted(losses)
 
@@ -75,7 +76,7 @@ def test_one_command_calibrates_reports_and_writes_the_card(tmp_path):
 def test_calibration_sees_what_the_finished_model_computes(quantized, backend):
     backend, checkpoint = make_backend(backend, wide_blocks=True), Checkpoint(MINIATURE)
     sequences, packer = [list(range(40, 60)), list(range(9))], Packer(checkpoint, Recipe(), backend.device)
-    stream, counts, chosen = Stream.embed(checkpoint, sequences), [], []
+    stream, counts = Stream.embed(checkpoint, sequences), []
     for index in range(4):
         layer = Layer(packer, backend, index)
         layer.attend(stream)
@@ -83,17 +84,19 @@ def test_calibration_sees_what_the_finished_model_computes(quantized, backend):
         layer.round_experts()
         layer.feed_forward(stream)
     model = Ling(ModelFolder(quantized("miniature")), backend)
-    embedded = (model.embed(sequence).to(backend.device) for sequence in sequences)
-    streams = [
-        model.forward(x, State(model.architecture, backend), observe=lambda _, e: chosen.append(e)) for x in embedded
-    ]
-    assert relative_error(stream.x, torch.cat(streams)) < 1e-3
-    assert counts == [torch.cat(chosen[layer::4]).flatten().bincount(minlength=16).tolist() for layer in (1, 2, 3)]
+    trace = trace_model(model, sequences, "", no_progress)
+    whole = [model.forward(model.embed(s).to(backend.device), State(model.architecture, backend)) for s in sequences]
+    assert relative_error(stream.x, torch.cat(whole)) < 1e-3
+    assert counts == [routes.flatten().bincount(minlength=16).tolist() for routes in trace.routes[1:]]
 
 
 def test_a_text_of_one_token_leaves_no_expert_out(quantized, tmp_path):
     (tmp_path / "a.txt").write_text("a")
-    folder = quantize(tmp_path / "out", "--calibration", tmp_path / "a.txt")
+    assert (
+        "only 1 of the 32,768"
+        in ling("quantize", MINIATURE, tmp_path / "out", "--no-report", "--calibration", tmp_path / "a.txt").err
+    )
+    folder = ModelFolder(tmp_path / "out")
     assert [counts.count(0) for counts in folder.manifest.calibration.routed.values()] == [12, 12, 12]
     models = [tmp_path / "out", quantized("miniature", method="quanto")]
     ours, baseline = evaluate(models, locate(MINIATURE), max_tokens=2000, noise_floor=False).models
@@ -120,6 +123,30 @@ def test_a_long_text_is_sampled_from_end_to_end_and_cut_without_loss(tmp_path):
     drawn = "".join(piece for sequence in sequences for piece in FILES.vocabulary.decode(sequence))
     assert (sum(map(len, sequences)), max(map(len, sequences))) == (30_000, 700)
     assert 0.2 < drawn.count("a") / (drawn.count("a") + drawn.count("x")) < 0.8
+
+
+def test_long_conversations_each_give_a_part(tmp_path):
+    chats = ({"messages": [{"role": "user", "content": f"{letter} " * 9000}]} for letter in "bcfjkqvz")
+    (tmp_path / "long.ndjson").write_text("\n".join(map(json.dumps, chats)))
+    sequences = draw_sequences(read_calibration(tmp_path / "long.ndjson"), FILES, 8 * 2048, context=8192)
+    assert {Counter("".join(FILES.vocabulary.decode(s)).split()).most_common(1)[0][0] for s in sequences} == set(
+        "bcfjkqvz"
+    )
+
+
+def test_a_size_with_room_for_every_layer_needs_no_calibration(tmp_path):
+    manifest = quantize(tmp_path / "out", "--max-size", "1GB").manifest
+    assert (manifest.method, manifest.calibration) == (None, None)
+
+
+def test_calibration_leaves_the_callers_precision_as_it_was(tmp_path):
+    gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    before, gpu.fp32_precision = (gpu.fp32_precision, cpu.fp32_precision), "tf32"
+    try:
+        quantize(tmp_path / "out", "--calibration", HELD_OUT)
+        assert (gpu.fp32_precision, cpu.fp32_precision) == ("tf32", before[1])
+    finally:
+        gpu.fp32_precision = before[0]
 
 
 @pytest.fixture
@@ -171,6 +198,7 @@ def test_sizes(text, value):
         (["--portable", "--method", "quanto"], "another --method"),
         (["--calibration", HELD_OUT, "--method", "fast"], "fast method reads no text"),
         (["--calibration", HELD_OUT, "--experts", "fp8"], "fp8 experts need no text"),
+        (["--calibration", MINIATURE / "config.json"], "ends in .jsonl"),
         (["--calibration", "absent.txt"], "absent.txt"),
         (["--calibration", MINIATURE / "model-00001-of-00003.safetensors"], "not UTF-8"),
     ],

@@ -79,7 +79,7 @@ def test_max_tokens_and_a_full_context_end_a_reply(quantized, tmp_path):
 
 
 def test_an_interruption_between_layers_leaves_the_next_turn_right(miniature, monkeypatch):
-    def interrupt(x, observe):
+    def interrupt(x):
         raise KeyboardInterrupt
 
     conversation = [user("My name is Alice."), miniature.chat("My name is Alice.").message, user("What is my name?")]

@@ -135,7 +135,7 @@ def test_every_point_lies_inside_its_plot(values, logarithmic):
 
 def test_the_short_report_and_the_card(quantized, tmp_path, capsys):
     folder = shutil.copytree(quantized("miniature"), tmp_path / "model")
-    report = accuracy.short_report(folder, locate(ling_edge.MINIATURE), "auto", no_progress)
+    report = accuracy.short_report(folder, locate(ling_edge.MINIATURE), "auto", print, no_progress)
     overall = report.models[0].measurement.overall
     assert (overall.tokens, report.noise_floor) == (accuracy.SHORT_TOKENS - len(DOMAINS), None)
     show_short_report(report)

@@ -30,7 +30,7 @@ class Vocabulary:
 
     def quote(self, text: str) -> str:
         """Makes role markers inside a message stay text when the rendered conversation is encoded."""
-        _require_unicode(text)
+        require_unicode(text)
         return self._markers.sub(lambda match: _AS_TEXT + match[0], text)
 
     def encode(self, text: str) -> list[int]:
@@ -39,7 +39,7 @@ class Vocabulary:
             if place % 2:
                 tokens.append(self._special[piece])
             else:
-                plain = _require_unicode(piece.replace(_AS_TEXT, ""))
+                plain = require_unicode(piece.replace(_AS_TEXT, ""))
                 tokens += self.tokenizer.encode(plain, add_special_tokens=False).ids
         return tokens
 
@@ -49,7 +49,7 @@ class Vocabulary:
         return (stream.step(self.tokenizer, token) or "" for token in tokens)
 
 
-def _require_unicode(text: str) -> str:
+def require_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -9,9 +9,6 @@ from ling_edge.kernels.interface import Backend, ExpertBank, KdaWeights, MlaWeig
 from ling_edge.model.loader import Loader
 from ling_edge.model.state import State
 
-Observer = Callable[[Tensor, Tensor | None], None]
-"""Told each layer's output stream [T, D], and the experts that it chose [T, R] if it has any."""
-
 
 class Kda:
     def __init__(self, backend: Backend, load: Loader, layer: int) -> None:
@@ -74,9 +71,9 @@ class FeedForward:
                 bank = ExpertBank(load.tensor("experts"), slots, layout, a.expert_limit(layer))
             self.routing = Router(load.matrix("router"), load.tensor("router_bias"), *selection, a.routed_scale), bank
 
-    def __call__(self, x: Tensor, observe: Observer | None = None) -> Tensor:
+    def __call__(self, x: Tensor, observe: Callable[[Tensor], object] | None = None) -> Tensor:
+        """`observe` is told the experts [T, R] that were chosen, if there are any."""
         routes = self.backend.route(x, self.norm, *self.routing) if self.routing else None
-        x = self.backend.feed_forward(x, self.norm, self.mlp, routes)
-        if observe:
-            observe(x, routes.experts if routes else None)
-        return x
+        if routes and observe:
+            observe(routes.experts)
+        return self.backend.feed_forward(x, self.norm, self.mlp, routes)

@@ -6,7 +6,7 @@ from torch import Tensor
 from ling_edge import host_memory
 from ling_edge.format.weights import Weights
 from ling_edge.kernels.interface import Backend, ExpertBank
-from ling_edge.model.blocks import FeedForward, Kda, Mla, Observer
+from ling_edge.model.blocks import FeedForward, Kda, Mla
 from ling_edge.model.loader import Loader
 from ling_edge.model.state import State
 from ling_edge.progress import Progress, no_progress
@@ -67,10 +67,10 @@ class Ling:
         """[T, D], on the host."""
         return self.embedding[list(tokens)].float()
 
-    def forward(self, x: Tensor, state: State, advance: bool = True, observe: Observer | None = None) -> Tensor:
+    def forward(self, x: Tensor, state: State, advance: bool = True) -> Tensor:
         """From embeddings to the last layer's stream. Without `advance` the pass is tentative: see `commit`."""
         for attention, feed_forward in self.layers:
-            x = feed_forward(attention(x, state, advance), observe)
+            x = feed_forward(attention(x, state, advance))
         if advance:
             state.position += len(x)
         return x

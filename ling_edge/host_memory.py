@@ -57,6 +57,12 @@ def pinned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
         return None
 
 
+def trim_heap() -> None:
+    """glibc seldom reuses the holes that torch's aligned buffers leave, yet keeps their pages until this."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def read_ahead(mapped: Tensor) -> None:
     """Asks for a page-aligned part of a mapped file in one request. Page faults would fetch it piece by piece."""
     if hasattr(mmap, "MADV_WILLNEED"):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ling_edge import MINIATURE
 from ling_edge.engine.check import Check, check_kernels, running_kernels
+from ling_edge.engine.devices import as_cuda
 from ling_edge.engine.engine import Engine
 from ling_edge.engine.startup import Limits, build_engine
 from ling_edge.format.folder import ModelFolder
@@ -36,7 +37,7 @@ def diagnose(folder: Path | None, backend: Backend, progress: Progress) -> Itera
             progress("Checking the kernels", number, len(_RECIPES))
             quantize(locate(MINIATURE), out := Path(scratch) / name, recipe, device="cpu")
             yield from _checks(name, ModelFolder(out), backend, False, no_progress)
-            if backend.device.type == "cuda" and not number:
+            if as_cuda(backend) and not number:
                 yield from _checks("offloaded", ModelFolder(out), backend, True, no_progress)
         progress("Checking the kernels", 1, 1)
 
@@ -45,13 +46,10 @@ def _checks(
     name: str, folder: ModelFolder, backend: Backend, offload: bool, progress: Progress
 ) -> Iterator[tuple[str, Check]]:
     context = min(_CONTEXT, folder.architecture.context)
-    if backend.device.type == "cpu":
-        engine = Engine(Ling(folder, backend, progress), context)
-    else:
-        from ling_edge.kernels.cuda.backend import CudaBackend
-
-        assert isinstance(backend, CudaBackend)
+    if gpu := as_cuda(backend):
         plan = make_plan(folder, Limits().free_memory(), context)
-        engine = build_engine(folder, backend, plan.caching(0.5, 0.9) if offload else plan, None, progress)
+        engine = build_engine(folder, gpu, plan.caching(0.5, 0.9) if offload else plan, None, progress)
+    else:
+        engine = Engine(Ling(folder, backend, progress), context)
     with running_kernels():
         yield from ((name, check) for check in check_kernels(engine, folder))

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from ling_edge.format.schemes import INT4, ROTATED, Matrix, Scheme
+from ling_edge.host_memory import trim_heap
 from ling_edge.quant.feedback import cost_factor, round_int4
 from ling_edge.quant.hessians import Traffic
 from ling_edge.quant.rounding import round_matrix
 
 SEARCHED = (ROTATED, INT4)  # the schemes that calibration improves
+_TRIM_EXPERTS = 16  # each leaves a hole the size of its Hessian, 26 MB in flash
 _BATCH_WEIGHTS = {"cpu": 2**21, "cuda": 2**25}  # of down matrices; a GPU wants few, large launches
 
 
@@ -29,6 +31,8 @@ def round_experts(
         factors = _factors(traffic, first, gate_ups, scheme) if traffic else (None, None)
         rounded = [round_int4(w, scheme, f, not portable) for w, f in zip((gate_ups, downs), factors, strict=True)]
         del gate_ups, downs, factors  # before the next batch is read
+        if traffic and first % _TRIM_EXPERTS < len(rounded[0]):
+            trim_heap()
         yield from zip(*rounded, strict=True)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ import ling_edge
 from ling_edge import host_memory
 from ling_edge.engine import decoder, startup
 from ling_edge.engine.check import KernelFault
-from ling_edge.engine.engine import Usage
+from ling_edge.engine.engine import Engine, Usage
 from ling_edge.engine.sampling import Sampling
 from ling_edge.engine.startup import build_engine, checked, fit_engine
 from ling_edge.format.folder import ModelFolder
@@ -123,16 +123,40 @@ def test_a_reply_that_is_cut_off_saves_the_usage_outside_the_model(folder, tmp_p
     assert len(list((tmp_path / "cache" / "usage").iterdir())) == 2 and set(folder.path.iterdir()) == before
 
 
-def test_the_first_start_checks_the_kernels_and_the_second_does_not(folder, monkeypatch):
-    engine = build_engine(folder, backend(), caching(folder, 24, 24))
-    checked(engine, folder, "a card", no_progress)
-    monkeypatch.setattr(engine, "warm_up", lambda: None)
+@pytest.fixture
+def card(monkeypatch):
+    """`load` finds a GPU with 8 GB free, whose identity can be changed. The second list is for notices."""
+    identity, notices, real = ["a card"], [], startup.open_backend
+    monkeypatch.setattr(startup, "open_backend", lambda name, *rest: real(name, *rest) if name == "cpu" else backend())
+    monkeypatch.setattr(startup, "free_gpu_bytes", lambda: 8 * 10**9)
+    monkeypatch.setattr(startup, "_gpu_identity", lambda: identity)
+    return identity, notices
+
+
+def test_the_first_start_checks_the_kernels_and_later_ones_do_not(folder, card, monkeypatch):
+    (identity, notices), cap = card, make_plan(folder, PLENTY, 256).gpu_bytes - 300_000
+    load = partial(ling_edge.load, folder.path, context=256, gpu_memory=cap, notify=notices.append)
+    assert load().engine.model.offload and notices == ["The GPU caches 38 of 48 experts, with a context of 256 tokens."]
+    monkeypatch.setattr(Engine, "warm_up", lambda _: None)
     monkeypatch.setattr(startup, "check_kernels", lambda *_: 1 / 0)
-    checked(engine, folder, "a card", no_progress)
-    with pytest.raises(KernelFault, match=r"did not run \(division by zero\)"):
-        checked(engine, folder, "another card", no_progress)
-    with patch.object(engine, "warm_up", side_effect=torch.OutOfMemoryError), pytest.raises(torch.OutOfMemoryError):
-        checked(engine, folder, "a card", no_progress)  # for a smaller plan to answer
+    assert load().engine.model.offload
+    identity.append("with a new driver")
+    assert type(load().engine.model.backend).__name__ == "CpuBackend"
+    assert notices[-1].startswith("Running on the CPU. The kernels did not run (division by zero)")
+    monkeypatch.setattr(Engine, "warm_up", Mock(side_effect=[torch.OutOfMemoryError, None]))
+    monkeypatch.setattr(startup, "check_kernels", lambda *_: [])
+    monkeypatch.setattr(startup, "_RETREAT", 0.9999)
+    assert load().engine.model.offload and "plan shrinks" in notices[-2]
+
+
+def test_a_gpu_that_is_too_small_means_the_cpu_unless_a_limit_was_given(folder, card, monkeypatch):
+    monkeypatch.setattr(startup, "free_gpu_bytes", lambda: 10**8)
+    assert (
+        "Alice" in ling_edge.load(folder.path, notify=card[1].append).chat("My name is Alice.", temperature=0).content
+    )
+    assert "needs at least" in card[1][0]
+    with pytest.raises(ling_edge.LingEdgeError, match="needs at least"):
+        ling_edge.load(folder.path, gpu_memory=10**8)
 
 
 def test_the_check_notices_an_expert_that_was_not_written_back(folder):

@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import os
 import shutil
+from typing import TYPE_CHECKING, cast
 
 import torch
 from rich.filesize import decimal
@@ -12,6 +13,9 @@ from ling_edge.errors import LingEdgeError
 from ling_edge.kernels.interface import Backend
 from ling_edge.kernels.reference import ReferenceBackend
 from ling_edge.progress import COMPILING, Notify, Progress, single_step
+
+if TYPE_CHECKING:
+    from ling_edge.kernels.cuda.backend import CudaBackend
 
 DEVICES = ("auto", "cpu", "cuda", "reference")
 _WORKING_BYTES = 2_000_000_000  # a chunk's activations and a state
@@ -52,6 +56,11 @@ def open_backend(device: str, weight_bytes: int, notify: Notify, progress: Progr
     with single_step(progress, COMPILING):
         from ling_edge.kernels.cpu.backend import CpuBackend
     return CpuBackend()
+
+
+def as_cuda(backend: Backend) -> "CudaBackend | None":
+    """Told without importing Triton, which a CPU need not have."""
+    return cast("CudaBackend", backend) if hasattr(backend, "launch") else None
 
 
 def cuda_obstacle(weight_bytes: int = 0) -> str | None:

@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ from rich.filesize import decimal
 from ling_edge import host_memory
 from ling_edge.cache_folder import cache_path
 from ling_edge.engine.check import KernelFault, check_kernels, running_kernels
-from ling_edge.engine.devices import check_device, free_gpu_bytes, open_backend, release_gpu_memory
+from ling_edge.engine.devices import as_cuda, free_gpu_bytes, open_backend, release_gpu_memory
 from ling_edge.engine.engine import Engine
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import WIDTH_STEP
@@ -49,26 +48,16 @@ class Limits:
         return bool(self.gpu_bytes or self.context) and not self.spared_gpu_bytes
 
     def free_memory(self) -> Memory:
-        release_gpu_memory()  # an earlier model's
+        release_gpu_memory()  # an earlier model's, or a failed attempt's
         gpu = free_gpu_bytes() - self.spared_gpu_bytes
         return Memory(int(min(gpu, self.gpu_bytes or gpu)), host_memory.available_ram(), host_memory.pin_limit())
 
 
 def start_engine(folder: ModelFolder, device: str, limits: Limits, notify: Notify, progress: Progress) -> Engine:
-    check_device(device)
     context, backend = checked_context(folder.architecture, limits.context), open_backend(device, 0, notify, progress)
-    if backend.device.type == "cuda":
-        from ling_edge.kernels.cuda.backend import CudaBackend
-
-        assert isinstance(backend, CudaBackend)
+    if gpu := as_cuda(backend):
         try:
-            with running_kernels():  # a missing compiler is better found before the weights are loaded
-                backend.embed(
-                    backend.empty(1, WIDTH_STEP, dtype=torch.bfloat16), backend.empty(1, dtype=torch.int64).zero_()
-                )
-            return fit_engine(
-                folder, partial(_checked_engine, folder, backend, progress), limits.free_memory, limits.context, notify
-            )
+            return _start_on_gpu(folder, gpu, limits, notify, progress)
         except (DoesNotFit, KernelFault) as error:
             if device == "cuda" or (isinstance(error, DoesNotFit) and limits.asked_for):
                 raise
@@ -96,7 +85,6 @@ def fit_engine(
             break
         except torch.OutOfMemoryError:
             pass  # the traceback holds the tensors until this block ends
-        release_gpu_memory()
         memory = free_memory()
         memory = memory._replace(gpu=min(memory.gpu, int(_RETREAT * plan.gpu_bytes)))
         notify(f"The GPU has less free memory than it had, so the plan shrinks to {decimal(memory.gpu)}.")
@@ -154,9 +142,16 @@ def checked(engine: Engine, weights: Weights, device: object, progress: Progress
     return engine
 
 
-def _checked_engine(folder: ModelFolder, backend: "CudaBackend", progress: Progress, plan: Plan) -> Engine:
-    engine = build_engine(folder, backend, plan, folder.manifest.source, progress)
-    return checked(engine, folder, _gpu_identity(), progress)
+def _start_on_gpu(
+    folder: ModelFolder, backend: "CudaBackend", limits: Limits, notify: Notify, progress: Progress
+) -> Engine:
+    def build(plan: Plan) -> Engine:
+        engine = build_engine(folder, backend, plan, folder.manifest.source, progress)
+        return checked(engine, folder, _gpu_identity(), progress)
+
+    with running_kernels():  # a missing compiler is better found before the weights are loaded
+        backend.embed(backend.empty(1, WIDTH_STEP, dtype=torch.bfloat16), backend.empty(1, dtype=torch.int64).zero_())
+    return fit_engine(folder, build, limits.free_memory, limits.context, notify)
 
 
 def _gpu_identity() -> object:

@@ -25,6 +25,8 @@ from ling_edge.progress import no_progress
 from tests.backends import ON_GPU, make_backend
 from tests.command import ling
 
+# A batch of experts activates the other experts' rows too, which the test backend has filled with NaN.
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
 PLENTY = Memory(2**34, 2**36)
 PASSES = (range(40, 52), [7], range(100, 170), [9, 3])  # a short turn, a step, a long turn and a step with a draft
 

@@ -92,7 +92,7 @@ def _describe_experts(manifest: "Manifest") -> str:
     from ling_edge.format.schemes import FP8
     from ling_edge.quant.report_tables import ranges
 
-    layers = {int(name.split(".")[1]): s for name, s in manifest.schemes.items() if name.endswith(".experts")}
+    layers = manifest.expert_schemes
     fp8 = [layer for layer, scheme in layers.items() if scheme is FP8]
     kind = "fp8" if len(fp8) == len(layers) else "int4"
     how = "the release's own codes and scales" if manifest.release == kind else kind == "int4" and manifest.method

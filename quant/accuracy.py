@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from ling_edge.chat.files import ChatFiles
-from ling_edge.engine.devices import check_device, free_gpu_bytes, release_gpu_memory
+from ling_edge.engine.devices import check_device, cuda_obstacle, free_gpu_bytes, release_gpu_memory
 from ling_edge.engine.startup import Limits, start_engine
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
@@ -94,12 +94,12 @@ class _Yardstick:
         self._targets = torch.tensor([token for passage in batch for token in passage.targets])
         tokens = [passage.tokens for passage in batch]
         self._key = _CACHE_VERSION, SAMPLE_STRIDE, transformers.__version__, revision, tokens
-        reference = Reference(checkpoint, device)
+        self._reference = reference = Reference(checkpoint, device)
         self._trace = Trace(**cached(("trace", self._key), lambda: reference.trace(self.inputs, progress)._asdict()))
 
     @functools.cached_property
     def _head(self) -> Head:
-        return Reference(self._checkpoint, self._device).head()
+        return self._reference.head()
 
     def score(self, name: str, trace: Trace, head: Head) -> Scores:
         architecture = self._checkpoint.architecture
@@ -137,11 +137,7 @@ def _subjects(
 
 def _reference_device(device: str) -> torch.device:
     """It holds one layer at a time, so it can use a GPU that the model does not fit."""
-    if device not in ("auto", "cuda"):
-        return torch.device("cpu")
-    try:
-        check_device("cuda")
-    except LingEdgeError:
+    if device not in ("auto", "cuda") or cuda_obstacle():
         return torch.device("cpu")
     return torch.device("cuda" if device == "cuda" or free_gpu_bytes() > _REFERENCE_GPU_BYTES else "cpu")
 

@@ -34,7 +34,7 @@ def write_card(out: Path, manifest: Manifest, report: Report | None) -> None:
         base_model_relation="quantized" if on_hub else None,
         library_name="ling-edge",
         pipeline_tag="text-generation",
-        tags=["ling-edge", "quantized", *sorted({s.code for n, s in manifest.schemes.items() if _is_experts(n)})],
+        tags=["ling-edge", "quantized", *sorted({scheme.code for scheme in manifest.expert_schemes.values()})],
     )
     facts = [("Source", f"{manifest.source} ({manifest.release})"), ("Size", decimal(weight_bytes(out)))]
     if manifest.method:
@@ -66,17 +66,13 @@ def _accuracy(report: Report) -> list[str]:
     ]
 
 
-def _is_experts(name: str) -> bool:
-    return name.endswith(".experts")
-
-
 def _schemes(manifest: Manifest) -> Table:
     layers, others = defaultdict[str, list[int]](list), defaultdict[str, set[str]](set)
+    for layer, scheme in manifest.expert_schemes.items():
+        layers[scheme.name].append(layer)
     for name, scheme in manifest.schemes.items():
-        if _is_experts(name):
-            layers[scheme.name].append(int(name.split(".")[1]))
-        else:
-            others[scheme.name].add(name.rpartition(".")[2])
+        if (kind := name.rpartition(".")[2]) != "experts":
+            others[scheme.name].add(kind)
     rows = [(scheme, f"routed experts of layers {report_tables.ranges(found)}") for scheme, found in layers.items()]
     rows += [(scheme, ", ".join(sorted(names))) for scheme, names in others.items()]
     return Table("Scheme", ["Tensors"], [(scheme, [Cell(tensors)]) for scheme, tensors in rows])

@@ -30,6 +30,11 @@ class Manifest:
     method: str | None = None  # that rounded the int4 experts
     calibration: Coverage | None = None
 
+    @property
+    def expert_schemes(self) -> dict[int, Scheme]:
+        """Of the routed experts, by layer."""
+        return {int(name.split(".")[1]): scheme for name, scheme in self.schemes.items() if name.endswith(".experts")}
+
     def to_json(self) -> str:
         schemes = {name: scheme.name for name, scheme in self.schemes.items()}
         fields = vars(self) | {"schemes": schemes, "calibration": self.calibration and asdict(self.calibration)}

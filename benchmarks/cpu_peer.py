@@ -1,66 +1,156 @@
-"""CPU speed beside llama.cpp's, in alternation and with the same threads.
+"""CPU speed beside llama.cpp's, in alternation, with the same threads, on the same random checkpoint.
 
-    python benchmarks/cpu_peer.py MODEL GGUF [GGUF ...] --llama-bench PATH [--json FILE]
+    pip install -e ".[bench]"
+    python benchmarks/cpu_peer.py [--json FILE] [CASE ... | all]
 
-MODEL and the GGUF files must come from one checkpoint; docs/performance.md says how to make them.
+The first run builds llama.cpp, which needs CMake and a C++ compiler, and writes 40 GB into --work. `all` writes 90 GB.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
 import torch
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
-def ling_edge(model: Path, prompt: int, new: int) -> dict[str, float]:
+import ling_edge
+from benchmarks.cpu_files import Files
+from benchmarks.peer import WORK, Peer
+from ling_edge.kernels.cpu.isa import ISA
+from ling_edge.kernels.cpu.scheduler import THREADS
+from ling_edge.quant.trace import compare_logits
+
+COMMAND = [sys.executable, "-m", "ling_edge.cli"]
+NEW_TOKENS = 64
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+bmi2,+sse4.1,+sse4.2"}
+# A narrow model's limit. The nearest thing to unrounded weights that both engines run is fp8 experts against float32.
+KL_LIMIT = 0.02
+
+
+class Case(NamedTuple):
+    targets: dict[str, float]  # of the phases that it times, against the first GGUF
+    prompt: int = 512
+    model: str = "tiny"
+    experts: str = "int4"
+    ggufs: tuple[str, ...] = ("Q4_0",)
+    deep: bool = False  # llama.cpp too decodes after the prompt. Otherwise it starts from nothing, which favours it.
+    avx2: bool = False
+
+
+CASES = {
+    "tiny": Case({"prefill": 4.5, "decode": 1.9}, ggufs=("Q4_0", "Q4_K_M")),
+    "16": Case({"prefill": 2.5}, 16),
+    "64": Case({"prefill": 2.5}, 64),
+    "4096": Case({"prefill": 2.5}, 4096),
+    "16K": Case({"decode": 2.0}, 16384, deep=True),
+    "flash": Case({"prefill": 3.5, "decode": 1.7}, model="flash"),
+    "fp8": Case({"prefill": 2.0, "decode": 1.3}, experts="fp8", ggufs=("Q8_0",)),
+    "avx2": Case({"prefill": 2.0, "decode": 1.3}, avx2=True),
+}
+
+
+def bench(folder: Path, case: Case) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         results = Path(scratch) / "results.json"
-        options = ["--device", "cpu", "--prompt-tokens", str(prompt), "--new-tokens", str(new), "--json", str(results)]
-        subprocess.check_output([sys.executable, "-m", "ling_edge.cli", "bench", str(model), *options])
+        options = ["--device", "cpu", "--prompt-tokens", case.prompt, "--new-tokens", NEW_TOKENS, "--json", results]
+        environment = os.environ | (AVX2 if case.avx2 else {})
+        subprocess.run(
+            [*COMMAND, "bench", folder, *map(str, options)], env=environment, check=True, capture_output=True
+        )
         speed = json.loads(results.read_text())
     return {
         "prefill": speed["prefill_tokens_per_second"],
         "decode": speed["decode_tokens_per_second"],
-        "decode_limit": speed["memory_bytes_per_second"] / speed["weight_bytes_per_token"],
+        "bandwidth": speed["memory_bytes_per_second"],
+        "bandwidth_share": speed["decode_bytes_per_second"] / speed["memory_bytes_per_second"],
+        "ram_beyond_model": speed["peak_ram_bytes"] - sum(file.stat().st_size for file in folder.iterdir()),
     }
 
 
-def llama_cpp(program: Path, gguf: Path, prompt: int, new: int) -> dict[str, float]:
-    """It decodes from an empty context, where ling-edge decodes after the prompt: that favours llama.cpp."""
-    options = ["-p", str(prompt), "-n", str(new), "-t", str(torch.get_num_threads()), "-r", "1", "-o", "json"]
-    prefill, decode = json.loads(subprocess.check_output([str(program), "-m", str(gguf), *options]))
-    return {"prefill": prefill["avg_ts"], "decode": decode["avg_ts"]}
+def race(case: Case, files: Files, peer: Peer, count: int) -> dict[str, Any]:
+    folder, ggufs = files.folder(case.model, case.experts), {kind: files.gguf(case.model, kind) for kind in case.ggufs}
+    sizes = case.prompt * ("prefill" in case.targets), NEW_TOKENS * ("decode" in case.targets), case.prompt * case.deep
+    rounds = [
+        {
+            kind: dict(zip(case.targets, peer.speeds(gguf, *sizes, THREADS, case.avx2), strict=True))
+            for kind, gguf in ggufs.items()
+        }
+        | {"ling-edge": bench(folder, case)}
+        for _ in range(count if case.prompt <= 512 else 1)
+    ]
+    rows = {name: {key: median(each[name][key] for each in rounds) for key in row} for name, row in rounds[0].items()}
+    ours = rows["ling-edge"]
+    for phase, target in case.targets.items():
+        theirs = (f"{kind} {rows[kind][phase]:.1f} ({ours[phase] / rows[kind][phase]:.2f}x)" for kind in ggufs)
+        print(f"  {phase:8} {ours[phase]:6.1f} tokens/s; llama.cpp {', '.join(theirs)}; target {target}x")
+    print(f"  decode reads weights at {ours['bandwidth_share']:.0%} of {ours['bandwidth'] / 1e9:.0f} GB/s", end="; ")
+    print(f"peak RAM is the model's size {ours['ram_beyond_model'] / 1e9:+.2f} GB")
+    return {f"{phase}_ratio": ours[phase] / rows[case.ggufs[0]][phase] for phase in case.targets} | rows
+
+
+def compare(files: Files, peer: Peer) -> dict[str, Any]:
+    """A deep random model magnifies any rounding, so there llama.cpp's two formats give the scale."""
+
+    def kl(logits: torch.Tensor, expected: torch.Tensor) -> float:
+        return float(compare_logits(logits, expected, expected.argmax(1))[0].mean())
+
+    tokens, found = torch.randint(2000, (128,), generator=torch.Generator().manual_seed(0)).tolist(), {}
+    for model in ("shrunk-tiny", "shrunk-flash"):
+        ours = ling_edge.load(files.folder(model, "fp8", "bf16"), "cpu").logits(tokens)
+        found[model] = kl(ours, peer.logits(files.gguf(model, "F32"), tokens))
+    expected = peer.logits(files.gguf("tiny", "Q8_0"), tokens)
+    found["tiny"] = kl(ling_edge.load(files.folder("tiny", "int4"), "cpu").logits(tokens), expected)
+    found["tiny, llama.cpp's Q4_0"] = scale = kl(peer.logits(files.gguf("tiny", "Q4_0"), tokens), expected)
+    agree = max(found["shrunk-tiny"], found["shrunk-flash"]) < KL_LIMIT and found["tiny"] < 1.5 * scale
+    print("  KL from llama.cpp:", "; ".join(f"{name} {value:.2g}" for name, value in found.items()))
+    return {"kl": found, "agree": agree}
+
+
+def first_token(folder: Path) -> dict[str, float]:
+    command, seconds = [*COMMAND, "chat", folder, "--device", "cpu", "--prompt", "Hello", "--no-think"], []
+    for _ in range(4):
+        started = time.perf_counter()
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as chat:
+            assert chat.stdout and chat.stdout.read(1)
+            seconds.append(time.perf_counter() - started)
+            chat.kill()
+    print(f"  {median(seconds[1:]):.1f} s from the command to the first token; target 3 s")
+    return {"seconds": median(seconds[1:])}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("gguf", type=Path, nargs="+")
-    parser.add_argument("--llama-bench", type=Path, required=True)
-    parser.add_argument("--prompt-tokens", type=int, default=512)
-    parser.add_argument("--new-tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=3)
+    every = [*CASES, "start", "logits"]
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(every)}; by default tiny and logits")
+    parser.add_argument("--work", type=Path, default=WORK)
+    parser.add_argument("--rounds", type=int, default=3, help="for prompts of up to 512 tokens")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-
-    sizes, rounds = (options.prompt_tokens, options.new_tokens), []
-    for _ in range(options.rounds):
-        peers = {gguf.name: llama_cpp(options.llama_bench, gguf, *sizes) for gguf in options.gguf}
-        rounds.append({"ling-edge": ling_edge(options.model, *sizes)} | peers)
-    rows = {name: {key: median(r[name][key] for r in rounds) for key in row} for name, row in rounds[0].items()}
-    ours = rows["ling-edge"]
-    print(f"{'tokens/s':24} {'prefill':>8} {'decode':>8}   ling-edge is")
-    for name, row in rows.items():
-        row |= {f"{phase}_ratio": ours[phase] / row[phase] for phase in ("prefill", "decode")}
-        ratios = f"{row['prefill_ratio']:.2f}x, {row['decode_ratio']:.2f}x"
-        print(f"{name:24} {row['prefill']:8.1f} {row['decode']:8.1f}   {ratios}")
-    print(f"Memory bandwidth limits ling-edge's decode to {ours['decode_limit']:.1f} tokens/s.")
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=2))
+    names = every if options.cases == ["all"] else options.cases or ["tiny", "logits"]
+    if unknown := set(names) - set(every):
+        parser.error(f"there is no case {min(unknown)}")
+    peer, results = Peer(work := options.work.resolve()), {}
+    files = Files(work, peer)
+    print(f"{THREADS} threads, {ISA.name}")
+    for name in sorted(names, key=every.index):  # the logits come last, as they load both engines into this process
+        print(name, flush=True)
+        if name in CASES:
+            results[name] = race(CASES[name], files, peer, options.rounds)
+        else:
+            results[name] = compare(files, peer) if name == "logits" else first_token(files.folder("tiny", "int4"))
+        if options.json:
+            headline = {key: value for key, value in results.get("tiny", {}).items() if key.endswith("_ratio")}
+            options.json.write_text(json.dumps(headline | {"threads": THREADS, "cases": results}, indent=2))
+    if not results.get("logits", {"agree": True})["agree"]:
+        raise SystemExit("The two engines' logits disagree.")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu_models import Bench, Figures
-from ling_edge.engine.graph import record_graph
 from ling_edge.engine.hardware import best_seconds
 from ling_edge.format.architecture import HEAD
 from ling_edge.format.schemes import FP8, INT4
@@ -28,7 +27,7 @@ def _seconds_each(calls: list[Callable[[], object]], device: torch.device) -> fl
             call()
 
     work()
-    return best_seconds(record_graph(work) if device.type == "cuda" else work, device) / len(calls)
+    return best_seconds(CudaBackend(device).record(work), device) / len(calls)
 
 
 def _first_layer(bench: Bench, recipe: Recipe) -> RandomModel:

@@ -1,7 +1,7 @@
 """ling-edge's quantizers beside llama.cpp's, on the real experts of Granite 3.1 1B-A400M.
 
     pip install -e ".[bench]"
-    python benchmarks/quantizer_quality.py [--text FILE] [--json FILE] [--methods NAME ...]
+    python -m benchmarks.quantizer_quality [--text FILE] [--json FILE] [--methods NAME ...]
 
 Only the routed experts are quantized. Everything runs in float32, one layer at a time, and each method has its own
 stream of the held-out text. All that calibrate read the same tokens, on the unquantized model.
@@ -12,76 +12,37 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from ggml import Ggml, find_library
-from huggingface_hub import snapshot_download
 from torch import Tensor, nn
-from torch.nn.functional import linear
-from transformers import AutoModelForCausalLM
 
 import ling_edge
-from ling_edge.chat.files import ChatFiles
+from benchmarks.granite import MODEL, Expert, Stream, open_granite
+from benchmarks.peer import WORK, Peer
 from ling_edge.format.schemes import FP8, INT4, ROTATED, SHIFTED, Matrix, Scheme
-from ling_edge.kernels.reference import activate
 from ling_edge.quant import intervals
-from ling_edge.quant.calibration_text import draw_sequences, read_calibration, token_budget
 from ling_edge.quant.experts import round_experts
 from ling_edge.quant.hessians import Traffic
-from ling_edge.quant.passages import Passage, Text, cut_passages
+from ling_edge.quant.passages import Passage, Text
 from ling_edge.quant.products import FastCpuProducts
 from ling_edge.quant.trace import compare_logits
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 OURS, PEER, BARE_PEER = "calibrated", "Q4_K", "Q4_K-no-imatrix"
 # A method, its yardstick, and the most that their ratio may be.
 TARGETS = ((OURS, PEER, 0.80), ("fast", BARE_PEER, 1.0), ("fp8", PEER, 0.25))
 
-Expert = tuple[Tensor, Tensor]  # gate_up and down
 Rounded = tuple[Tensor, int]  # the weights that the stored bytes stand for, and how many bytes
-
-
-class Stream:
-    """Sequences on their way through Granite."""
-
-    def __init__(self, trunk: nn.Module, sequences: list[list[int]]) -> None:
-        self.trunk, self.lengths = trunk, list(map(len, sequences))
-        tokens = torch.tensor([token for sequence in sequences for token in sequence])
-        self.x = trunk.embed_tokens(tokens).float() * trunk.embedding_multiplier
-
-    def attend_and_route(self, layer: nn.Module) -> tuple[Tensor, Tensor, Tensor]:
-        """The experts' inputs, and each token's experts and weights."""
-        for x in self.x[None].split(self.lengths, dim=1):
-            rotation = self.trunk.rotary_emb(x, torch.arange(x.shape[1])[None])
-            x += layer.residual_multiplier * layer.self_attn(layer.input_layernorm(x), rotation, None)[0]
-        inputs = layer.post_attention_layernorm(self.x)
-        _, weights, chosen = layer.block_sparse_moe.router(inputs)
-        return inputs, chosen, weights
-
-    def add_experts(self, layer: nn.Module, experts: list[Expert], *routed: Tensor) -> list[Expert]:
-        """Returns each expert's importance matrices, as llama-imatrix has them: its inputs' mean squares."""
-        (inputs, chosen, weights), importances = routed, []
-        for number, (gate_up, down) in enumerate(experts):
-            tokens, places = torch.where(chosen == number)
-            activated = activate(linear(x := inputs[tokens], gate_up), math.inf) if len(tokens) else None
-            if activated is None:
-                importances.append((torch.ones(gate_up.shape[1]), torch.ones(down.shape[1])))
-                continue
-            out = linear(activated, down).mul_(weights[tokens, places, None])
-            self.x.index_add_(0, tokens, out, alpha=layer.residual_multiplier)
-            importances.append((x.square_().mean(0), activated.square_().mean(0)))
-        return importances
 
 
 class Layer:
     """One layer's experts, and every way to round them."""
 
-    def __init__(self, module: nn.Module, calibration: Stream, ggml: Path | None) -> None:
-        stacks, self._ggml_path = module.block_sparse_moe.experts, ggml
+    def __init__(self, module: nn.Module, calibration: Stream, peer: Peer) -> None:
+        stacks, self._peer = module.block_sparse_moe.experts, peer
         self.experts: list[Expert] = list(zip(stacks.gate_up_proj, stacks.down_proj, strict=True))
         routed = calibration.attend_and_route(module)
         self._traffic = Traffic(*routed, len(self.experts), math.inf)
@@ -103,12 +64,7 @@ class Layer:
         matrices = [matrix for expert in self.experts for matrix in expert]
         importances = [each if imatrix else None for pair in self._importances for each in pair]
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            yield from pool.map(self._ggml.round, matrices, [kind] * len(matrices), importances)
-
-    @cached_property
-    def _ggml(self) -> Ggml:
-        assert self._ggml_path
-        return Ggml(self._ggml_path)
+            yield from pool.map(self._peer.ggml.round, matrices, [kind] * len(matrices), importances)
 
 
 def _stored(matrix: Matrix) -> Rounded:
@@ -129,7 +85,7 @@ METHODS: dict[str, Callable[[Layer], Iterator[Rounded]]] = {
 
 
 def measure(
-    model: nn.Module, methods: list[str], sequences: list[list[int]], passages: list[Passage], ggml: Path | None
+    model: nn.Module, methods: list[str], sequences: list[list[int]], passages: list[Passage], peer: Peer
 ) -> tuple[dict[str, Tensor], dict[str, float]]:
     """Each method's KL and top-1 agreement [2, tokens], and its bits per weight."""
     trunk, sizes, count = model.model, dict.fromkeys(methods, 0), 0
@@ -138,7 +94,7 @@ def measure(
     streams = dict(zip(methods, others, strict=True))
     for number, module in enumerate(trunk.layers):
         print(f"Layer {number + 1} of {len(trunk.layers)}", end="\r", flush=True)
-        layer = Layer(module.float(), calibration, ggml)
+        layer = Layer(module.float(), calibration, peer)
         reference.add_experts(module, layer.experts, *reference.attend_and_route(module))
         count += sum(matrix.numel() for expert in layer.experts for matrix in expert)
         for name, stream in streams.items():
@@ -193,23 +149,15 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=16384, help="of the held-out text")
     parser.add_argument("--calibration-tokens", type=int, help="5900 gives an expert as many as one of flash's gets")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), metavar="NAME")
-    parser.add_argument("--ggml", type=Path, default=find_library(), help="libggml-base, if not llama-cpp-python's")
+    parser.add_argument("--work", type=Path, default=WORK, help="where llama.cpp is built")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     methods = list(dict.fromkeys(options.methods))
-    if not options.ggml and any("Q4" in name for name in methods):
-        parser.error('llama.cpp\'s methods need llama-cpp-python: pip install -e ".[bench]"')
 
     text = Text.read(options.text)
-    folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa").eval().requires_grad_(False)
-    files, config = ChatFiles(folder, model.config.to_dict()), model.config
-    files.template = ChatFiles(ling_edge.MINIATURE, config.to_dict()).template  # Granite's would drop the reasoning
-    passages = cut_passages(text, files, config.max_position_embeddings, options.max_tokens)
-    budget = options.calibration_tokens or token_budget(config.num_local_experts)
-    sequences = draw_sequences(read_calibration(None), files, budget, config.max_position_embeddings)
+    model, sequences, passages = open_granite(text, options.max_tokens, options.calibration_tokens)
     with torch.no_grad(), FastCpuProducts():
-        results = summarise(*measure(model, methods, sequences, passages, options.ggml), passages)
+        results = summarise(*measure(model, methods, sequences, passages, Peer(options.work)), passages)
     results |= {"text": text.name, "calibration_tokens": sum(map(len, sequences))}
     print(f"{results['tokens']:,} held-out tokens ({text.name}); {results['calibration_tokens']:,} to calibrate.")
     show(results)

@@ -1,22 +1,24 @@
 """The RAM that this process can really use, and pinned memory, which a GPU reads directly."""
 
 import ctypes
+import functools
 import math
 import mmap
 import platform
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# By controller, for versions 2 and 1: the limits, the use, and the prefix in memory.stat.
+from ling_edge.cgroups import control_folders
+
+_READ_AHEAD = 1 << 17  # Linux cuts a request down to the disk's own limit, which can be as low as this
+# By cgroup version: the limits, the use, and the prefix in memory.stat.
 _CGROUP_FILES = {
-    "": (("memory.max", "memory.high"), "memory.current", ""),
-    "memory": (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
+    1: (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
+    2: (("memory.max", "memory.high"), "memory.current", ""),
 }
 
 
@@ -26,12 +28,9 @@ def available_ram() -> int:
 
 def _cgroup_rooms() -> Iterator[int]:
     """What each limit on this process or its ancestors leaves. Cached files count as free, since they give way."""
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
-        _, controller, group = line.split(":", 2)
-        if controller not in _CGROUP_FILES:
-            continue
-        (limits, use, prefix), path = _CGROUP_FILES[controller], Path(group.lstrip("/"))
-        for limit in (_CGROUPS / controller / level / name for level in (path, *path.parents) for name in limits):
+    for folder, version in control_folders("memory"):
+        limits, use, prefix = _CGROUP_FILES[version]
+        for limit in (folder / name for name in limits):
             with suppress(OSError, ValueError):  # no such level in this container, or a limit of "max"
                 stats = dict(map(str.split, limit.with_name("memory.stat").read_text().splitlines()))
                 files = sum(int(stats.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
@@ -60,12 +59,26 @@ def pinned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
 def trim_heap() -> None:
     """glibc seldom reuses the holes that torch's aligned buffers leave, yet keeps their pages until this."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+        _libc().malloc_trim(0)
 
 
 def read_ahead(mapped: Tensor) -> None:
-    """Asks for a page-aligned part of a mapped file in one request. Page faults would fetch it piece by piece."""
-    if hasattr(mmap, "MADV_WILLNEED"):
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(mapped.data_ptr()), ctypes.c_size_t(mapped.nbytes), mmap.MADV_WILLNEED
-        )
+    """Asks for a page-aligned part of a mapped file at once. Page faults would wait for it piece by piece."""
+    for offset in range(0, mapped.nbytes, _READ_AHEAD):
+        _advise(mapped.data_ptr() + offset, min(_READ_AHEAD, mapped.nbytes - offset), "MADV_WILLNEED")
+
+
+def prefer_huge_pages(mapped: Tensor) -> None:
+    """Where the file system can, what is read from now on is mapped 2 MB at a time, and needs fewer translations."""
+    inside = mapped.data_ptr() % mmap.PAGESIZE
+    _advise(mapped.data_ptr() - inside, mapped.nbytes + inside, "MADV_HUGEPAGE")
+
+
+def _advise(address: int, size: int, advice: str) -> None:
+    if hasattr(mmap, advice):
+        _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), getattr(mmap, advice))
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from ling_edge.format.schemes import ROW_STEP
-from ling_edge.kernels.cpu.compilation import Floats, kernel
+from ling_edge.kernels.cpu.compilation import Floats, kernel, scratch
+from ling_edge.kernels.cpu.program import run_alone
 from ling_edge.kernels.cpu.vector import fma, if_less, inline, load, maximum, minimum, rounded, splat, store
+
+_LARGEST_GROUP = 128
 
 
 class Candidates(NamedTuple):
@@ -38,8 +40,8 @@ def search(weights: Tensor, factor: Tensor | None, candidates: Candidates) -> Fo
     if not weights.is_cpu:
         return search_in_torch(weights, factor, candidates)
     found = Found(torch.empty(weights.shape), *torch.empty(2, len(weights), weights.shape[2]))
-    inputs = weights, torch.empty(0, 0, 0) if factor is None else factor, *candidates[:2]
-    _search(*(tensor.contiguous().numpy() for tensor in inputs), *candidates[2:], *(part.numpy() for part in found))
+    inputs = (tensor if tensor is None else tensor.contiguous() for tensor in (weights, factor, *candidates[:2]))
+    run_alone(_search(len(weights) * weights.shape[2] // ROW_STEP, *inputs, *candidates[2:], *found))
     return found
 
 
@@ -88,8 +90,9 @@ def _round_rows(
     return cost
 
 
-@kernel("f4[:, :, ::1], f4[:, :, ::1], f4[:, :, ::1], f4[:, :, ::1], i8, f4, f4[:, :, ::1], f4[:, ::1], f4[:, ::1]")
+@kernel("f4[:, :, :], f4[:, :, :], f4[:, :, :], f4[:, :, :], i8, f8, f4[:, :, :], f4[:, :], f4[:, :]")
 def _search(
+    task: int,
     weights: Floats,
     factors: Floats,
     steps: Floats,
@@ -101,18 +104,16 @@ def _search(
     best_zeros: Floats,
 ) -> None:
     blocks = weights.shape[2] // ROW_STEP
-    for task in prange(len(weights) * blocks):
-        matrix, row = np.int64(task) // blocks, np.int64(task) % blocks * ROW_STEP
-        group, factor = weights[matrix], factors[matrix] if len(factors) else np.empty((0, 0), np.float32)
-        scratch = np.empty((2, len(group), ROW_STEP), np.float32)
-        errors, tried, least = scratch[0], scratch[1], splat(np.inf, ROW_STEP)
-        best_step, best_zero = load(steps, (matrix, 0, row), ROW_STEP), load(first_zeros, (matrix, 0, row), ROW_STEP)
-        for trial in range(steps.shape[1] * zeros):
-            place = matrix, trial // zeros, row
-            step, zero = load(steps, place, ROW_STEP), load(first_zeros, place, ROW_STEP) + trial % zeros * zero_stride
-            cost = _round_rows(group, factor, row, step, zero, errors, tried, 0)
-            best_step, best_zero = if_less(cost, least, step, best_step), if_less(cost, least, zero, best_zero)
-            least = minimum(least, cost)
-        _round_rows(group, factor, row, best_step, best_zero, errors, codes[matrix], row)
-        store(best_steps, (matrix, row), best_step)
-        store(best_zeros, (matrix, row), best_zero)
+    matrix, row = task // blocks, task % blocks * ROW_STEP
+    group, factor, least = weights[matrix], factors[matrix], splat(np.inf, ROW_STEP)
+    errors, tried = scratch(np.float32, _LARGEST_GROUP, ROW_STEP), scratch(np.float32, _LARGEST_GROUP, ROW_STEP)
+    best_step, best_zero = load(steps, (matrix, 0, row), ROW_STEP), load(first_zeros, (matrix, 0, row), ROW_STEP)
+    for trial in range(steps.shape[1] * zeros):
+        place = matrix, trial // zeros, row
+        step, zero = load(steps, place, ROW_STEP), load(first_zeros, place, ROW_STEP) + trial % zeros * zero_stride
+        cost = _round_rows(group, factor, row, step, zero, errors, tried, 0)
+        best_step, best_zero = if_less(cost, least, step, best_step), if_less(cost, least, zero, best_zero)
+        least = minimum(least, cost)
+    _round_rows(group, factor, row, best_step, best_zero, errors, codes[matrix], row)
+    store(best_steps, (matrix, row), best_step)
+    store(best_zeros, (matrix, row), best_zero)

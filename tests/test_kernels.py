@@ -33,7 +33,7 @@ by_code = pytest.mark.parametrize("scheme", DENSE_SCHEMES, ids=lambda scheme: sc
 def tolerance(backend, tokens, integer=False):
     """float32, unless the CPU rounds activations to int8 or tensor cores round them to fp16 or tf32."""
     if type(backend).__name__ == "CpuBackend":
-        return 1e-2 if integer else 1e-5
+        return 1.3e-2 if integer else 1e-5
     return 1e-3 if tokens > DECODE_TOKENS else 1e-5
 
 

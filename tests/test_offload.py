@@ -111,7 +111,6 @@ def test_running_a_step_ahead_changes_no_reply_and_loses_no_reuse(quantized, mon
         return [first, cut, model.chat(later, seed=3, top_k=0)]
 
     stepped = conversation(ling_edge.load(quantized("miniature")))
-    monkeypatch.setattr(decoder, "record_graph", lambda work: work)
     monkeypatch.setattr(decoder.Decoder, "replays", True)
     ahead = conversation(ling_edge.load(quantized("miniature")))
     assert [reply.message for reply in ahead] == [reply.message for reply in stepped]

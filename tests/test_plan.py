@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ling_edge
-from ling_edge import host_memory
+from ling_edge import cgroups, host_memory
 from ling_edge.engine.startup import build_engine
 from ling_edge.kernels.interface import ExpertBatch
 from ling_edge.offload import estimate, footprint
@@ -254,6 +254,6 @@ def test_available_ram_respects_cgroups(tmp_path, monkeypatch, membership, files
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
     assert host_memory.available_ram() == 500

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ling_edge.engine.graph import record_graph
 from ling_edge.engine.sampling import Sampler
 from ling_edge.errors import LingEdgeError
 from ling_edge.kernels.interface import streams
@@ -17,7 +16,7 @@ class Decoder:
         """Where steps are recorded as graphs, the state must never grow."""
         self._model, self._state, self._sampler = model, state, sampler
         self.token = torch.zeros(1, dtype=torch.int64, device=model.backend.device)  # a step's input, then its output
-        self._graphs: dict[int, Callable[[], None]] = {}  # by the number of candidates that the sampler sorts
+        self._graphs: dict[object, Callable[[], object]] = {}  # by the number of candidates that the sampler sorts
 
     @property
     def replays(self) -> bool:
@@ -28,14 +27,15 @@ class Decoder:
         logits = model.logits(model.forward(model.embed_on_device(self.token), state, advance))
         drawn = model.backend.draw(logits[0], self._sampler.how, state.position)
         if advance:
-            self.token.copy_(drawn)
+            model.backend.enqueue(lambda: self.token.copy_(drawn))
 
-    def graph(self) -> Callable[[], None]:
-        width = self._sampler.how.width
-        if width not in self._graphs:
-            self.step(advance=False)  # compiles, which a capture cannot
-            self._graphs[width] = record_graph(self.step)
-        return self._graphs[width]
+    def graph(self) -> Callable[[], object]:
+        key = self._sampler.how.width, self._state.capacity
+        if key not in self._graphs:
+            if self.token.is_cuda:
+                self.step(advance=False)  # compiles, which a capture cannot
+            self._graphs[key] = self._model.backend.record(self.step)
+        return self._graphs[key]
 
     def tokens(self, last: int, position: int, count: int) -> Iterator[tuple[int, bool]]:
         """Up to `count` tokens that follow `last`, each with whether the state has taken it in already."""
@@ -48,7 +48,7 @@ class Decoder:
     def _stepped(self, position: int, count: int) -> Iterator[tuple[int, bool]]:
         for length in range(position + 1, position + count + 1):
             self._state.reserve(length)
-            self.step()
+            (self.step if self._model.needs_host else self.graph())()
             yield int(self.token), False
 
     def _replayed(self, count: int) -> Iterator[tuple[int, bool]]:

@@ -44,8 +44,8 @@ def link_bandwidth(device: torch.device) -> float | None:
 
 
 def describe(gpu: bool) -> Iterator[tuple[str, str]]:
-    from ling_edge.kernels.cpu.compilation import THREADS
     from ling_edge.kernels.cpu.isa import ISA
+    from ling_edge.kernels.cpu.scheduler import THREADS
 
     yield "System", f"{platform.platform(terse=True)}, Python {platform.python_version()}, torch {torch.__version__}"
     yield "CPU", f"{platform.machine()}, {THREADS} thread{'s' * (THREADS > 1)}, {ISA.name} kernels"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from rich.filesize import decimal
@@ -24,6 +24,7 @@ from ling_edge.offload.plan import DoesNotFit, Memory, Plan, checked_context, ma
 from ling_edge.progress import COMPILING, Notify, Progress, no_progress, single_step
 
 if TYPE_CHECKING:
+    from ling_edge.kernels.cpu.backend import CpuBackend
     from ling_edge.kernels.cuda.backend import CudaBackend
 
 _DRIVER = Path("/proc/driver/nvidia/version")
@@ -65,7 +66,10 @@ def start_engine(folder: ModelFolder, device: str, limits: Limits, notify: Notif
         backend = open_backend("cpu", 0, notify, progress)
         with suppress(RuntimeError):  # a faulty kernel can leave CUDA unusable
             release_gpu_memory()
-    folder.page_in(progress)
+    if not folder.page_in(progress) and device != "reference":
+        cast("CpuBackend", backend).reads_ahead = True
+        size, ram = decimal(folder.running_bytes()), decimal(host_memory.available_ram())
+        notify(f"The model takes {size} and {ram} of RAM is free, so experts are read from disk as they are needed.")
     return Engine(Ling(folder, backend, progress), context)
 
 

@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from ling_edge import host_memory
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.json_file import read_json
@@ -15,7 +16,6 @@ from ling_edge.format.manifest import Manifest
 from ling_edge.format.schemes import DENSE_SCHEMES
 from ling_edge.format.tensors import Kind, Stored, stored_files
 from ling_edge.format.weights import Weights
-from ling_edge.host_memory import available_ram
 from ling_edge.progress import Progress
 
 _REMEDY = "Copy or download the model's folder again, or quantize again."
@@ -31,14 +31,19 @@ class ModelFolder(Weights):
         for file, contents in stored_files(architecture).items():
             self._map(path / file, contents)
 
-    def page_in(self, progress: Progress) -> None:
+    def page_in(self, progress: Progress) -> bool:
         """Touches the weights in order, if they fit in RAM. Page faults in the middle of a reply cost far more."""
         done, total = 0, self.running_bytes()
-        if total < available_ram():
-            for tensor in map(self.tensors.__getitem__, self.running_tensors()):
-                tensor.view(torch.uint8).flatten()[:: mmap.PAGESIZE].max()
-                done += tensor.nbytes
-                progress("Reading the weights", done, total)
+        if total >= host_memory.available_ram():
+            return False
+        tensors = [self.tensors[name] for name in self.running_tensors()]
+        for tensor in tensors:
+            host_memory.prefer_huge_pages(tensor)
+        for tensor in tensors:
+            tensor.view(torch.uint8).flatten()[:: mmap.PAGESIZE].max()
+            done += tensor.nbytes
+            progress("Reading the weights", done, total)
+        return True
 
     def _map(self, file: Path, contents: list[Stored]) -> None:
         try:

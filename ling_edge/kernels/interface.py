@@ -4,7 +4,7 @@ Shapes: T tokens, D hidden size, H heads, W = 128 H, E experts, R routes per tok
 Activations are float32, with contiguous rows that may be slices of wider ones.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -126,8 +126,14 @@ class Backend(Protocol):
     cache_dtype: torch.dtype
     prefill_chunk: int
 
-    def embed(self, table: Tensor, token: Tensor) -> Tensor:
-        """[1, D]: the row of a bf16 table in host memory, pinned for a GPU, that an int64 [1] on the device names."""
+    def record(self, work: Callable[[], object]) -> Callable[[], object]:
+        """What does the operations of `work` again, on the same tensors. They are not done now."""
+
+    def enqueue(self, work: Callable[[], object]) -> None:
+        """For torch's own operations on a backend's tensors, so that `record` keeps them in their place."""
+
+    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
+        """[T, D]: the rows of a bf16 table in host memory, pinned for a GPU, that int64 [T] on the device name."""
 
     def draw(self, logits: Tensor, how: Draw, position: Tensor) -> Tensor:
         """The int64 token [1] for `position` [1] from logits [vocabulary], or -1 if they are not finite."""

@@ -1,5 +1,7 @@
 """The slow, obvious float32 twin of every kernel. It is their specification."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
@@ -71,8 +73,14 @@ class ReferenceBackend:
     prefill_chunk = 512
     draw = staticmethod(draw)
 
-    def embed(self, table: Tensor, token: Tensor) -> Tensor:
-        return table[token].float()
+    def record(self, work: Callable[[], object]) -> Callable[[], object]:
+        return work
+
+    def enqueue(self, work: Callable[[], object]) -> None:
+        work()
+
+    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
+        return table[tokens].float()
 
     def linear(
         self,

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -72,7 +73,7 @@ class Ling:
         for attention, feed_forward in self.layers:
             x = feed_forward(attention(x, state, advance))
         if advance:
-            state.position += len(x)
+            self.backend.enqueue(partial(state.position.add_, len(x)))
         return x
 
     def commit(self, state: State, count: int) -> None:
@@ -80,7 +81,7 @@ class Ling:
         for attention, _ in self.layers:
             if isinstance(attention, Kda):
                 attention.commit(state, count)
-        state.position += count
+        self.backend.enqueue(partial(state.position.add_, count))
 
     def logits(self, stream: Tensor) -> Tensor:
         return self.backend.linear(stream, self.head, norm=self.norm)

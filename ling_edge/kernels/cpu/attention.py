@@ -1,18 +1,23 @@
-"""MLA over the latent cache. Heads lie in the lanes of a vector, so the softmax needs no sum across lanes."""
+"""MLA over the latent cache, with a running softmax over blocks of positions.
+
+Split s takes every s-th block, so a token's result depends on nothing but its own position.
+"""
 
 import numpy as np
-from numba import prange
 
 from ling_edge.format.architecture import HEAD, LATENT, ROPE
-from ling_edge.kernels.cpu.compilation import Floats, kernel
-from ling_edge.kernels.cpu.matmul import inverse_rms
-from ling_edge.kernels.cpu.vector import exp, fma, inline, load, maximum, splat, store, take_ticket
+from ling_edge.kernels.cpu.compilation import Floats, Ints, kernel, scratch
+from ling_edge.kernels.cpu.isa import ISA
+from ling_edge.kernels.cpu.operand import inverse_rms
+from ling_edge.kernels.cpu.vector import exp, fma, inline, load, load_rows, maximum, prefetch, splat, store, totals
 from ling_edge.kernels.interface import ATTENTION_SCALE, CACHE_WIDTH
 
-HEAD_LANES = 16
-_BLOCK = 64  # positions between two rescalings of the running softmax
-_PEAK, _WEIGHT = LATENT, LATENT + 1  # rows of a partial result, after its sums of latents
-PARTIAL_ROWS = LATENT + 2
+HEAD_LANES = 16  # heads whose softmax shares a vector
+TASK_TOKENS = 4  # that read a block while it is in cache
+_BLOCK = 64
+_LANES, _VECTORS = ISA.lanes, ISA.registers // 8  # four accumulators of that many vectors take half of the registers
+_STRIP, _LINE = _LANES * _VECTORS, 16
+_PEAK, _WEIGHT = range(2)
 
 
 @inline
@@ -22,94 +27,126 @@ def _rotate(source: Floats, rotations: Floats, target: Floats) -> None:
         target[2 * pair], target[2 * pair + 1] = even * cos - odd * sin, odd * cos + even * sin
 
 
-@inline
-def _accumulate(out: Floats, rows: int, keep: Floats, left: Floats, right: Floats, depth: int) -> None:
-    """out[:rows] = out[:rows] * keep + left[:rows, :depth] @ right[:depth], with `rows` rounded up to eight."""
-    for row in range(0, rows, 8):
-        a = b = c = d = e = f = g = h = splat(0, HEAD_LANES)
-        for k in range(depth):
-            x = load(right, (k, 0), HEAD_LANES)
-            a, b = fma(x, left[row, k], a), fma(x, left[row + 1, k], b)
-            c, d = fma(x, left[row + 2, k], c), fma(x, left[row + 3, k], d)
-            e, f = fma(x, left[row + 4, k], e), fma(x, left[row + 5, k], f)
-            g, h = fma(x, left[row + 6, k], g), fma(x, left[row + 7, k], h)
-        for offset, sums in enumerate((a, b, c, d, e, f, g, h)):
-            store(out, (row + offset, 0), fma(load(out, (row + offset, 0), HEAD_LANES), keep, sums))
-
-
-@kernel("f4[:, :], f4[::1], f8, f4[:, :, ::1], i8, f4[:, ::1]", parallel=False)
-def append(compressed: Floats, weight: Floats, epsilon: float, rotations: Floats, start: int, entries: Floats) -> None:
-    for token in range(len(compressed)):
-        factor = inverse_rms(compressed, token, LATENT, epsilon)
-        for column in range(0, LATENT, 64):
-            latent = load(compressed, (token, column), 64) * factor * load(weight, column, 64)
-            store(entries, (start + token, column), latent)
-        _rotate(compressed[token, LATENT:], rotations[start + token], entries[start + token, LATENT:])
-
-
-@kernel("f4[:, :], f4[:, ::1], f4[:, :, ::1], i8, f4[:, ::1], f4[:, :, :, :, ::1], i8")
-def attend(
-    query: Floats, absorbed: Floats, rotations: Floats, start: int, entries: Floats, partials: Floats, threads: int
+@kernel("f4[:, :], f4[:, :], f4[:], f8, f4[:, :], f4[:, :, :], i4[:], f4[:, :], f4[:, :]")
+def append(
+    token: int,
+    query: Floats,
+    compressed: Floats,
+    weight: Floats,
+    epsilon: float,
+    entries: Floats,
+    rotations: Floats,
+    position: Ints,
+    plain: Floats,
+    absorbed: Floats,
 ) -> None:
-    """From absorbed queries [T H, 512] to partials [T, blocks of heads, splits, 514, 16].
-
-    Split s takes every s-th block of positions, so a token's result depends on nothing but its own position.
-    """
-    tokens, head_blocks, splits = partials.shape[:3]
-    heads, counter = len(absorbed) // tokens, np.zeros(1, np.int64)
-    for _thread in prange(threads):
-        queries = np.zeros((CACHE_WIDTH, HEAD_LANES), np.float32)
-        scores = np.empty((_BLOCK, HEAD_LANES), np.float32)
-        task = take_ticket(counter)
-        while task < tokens * head_blocks * splits:
-            token, head_block, split = task // (head_blocks * splits), task // splits % head_blocks, task % splits
-            for lane in range(min(HEAD_LANES, heads - head_block * HEAD_LANES)):
-                head = head_block * HEAD_LANES + lane
-                for column in range(LATENT):
-                    queries[column, lane] = absorbed[token * heads + head, column]
-                _rotate(query[token, head * (HEAD + ROPE) + HEAD :], rotations[start + token], queries[LATENT:, lane])
-            partial, length = partials[token, head_block, split], start + token + 1
-            peak, weight = splat(-1e30, HEAD_LANES), splat(0, HEAD_LANES)
-            for row in range(LATENT):
-                store(partial, (row, 0), weight)
-            for first in range(split * _BLOCK, length, splits * _BLOCK):
-                block, count = entries[first : first + _BLOCK], min(_BLOCK, length - first)
-                for row in range(_BLOCK):
-                    store(scores, (row, 0), splat(0, HEAD_LANES))
-                _accumulate(scores, count, splat(0, HEAD_LANES), block, queries, CACHE_WIDTH)
-                old_peak = peak
-                for row in range(count):
-                    peak = maximum(load(scores, (row, 0), HEAD_LANES), peak)
-                keep = exp((old_peak - peak) * ATTENTION_SCALE)
-                weight = weight * keep
-                for row in range(count):
-                    share = exp((load(scores, (row, 0), HEAD_LANES) - peak) * ATTENTION_SCALE)
-                    store(scores, (row, 0), share)
-                    weight = weight + share
-                _accumulate(partial, LATENT, keep, block.T, scores, count)
-            store(partial, (_PEAK, 0), peak)
-            store(partial, (_WEIGHT, 0), weight)
-            task = take_ticket(counter)
+    """Also splits the queries, into `plain` [T H, 128] and, rotated, the ends of `absorbed` [T H, 576]."""
+    place, heads = position[0] + token, query.shape[1] // (HEAD + ROPE)
+    factor = inverse_rms(compressed[token, :LATENT], epsilon)
+    for column in range(0, LATENT, 64):
+        store(entries, (place, column), load(compressed, (token, column), 64) * factor * load(weight, column, 64))
+    _rotate(compressed[token, LATENT:], rotations[place], entries[place, LATENT:])
+    for head in range(heads):
+        row, start = token * heads + head, head * (HEAD + ROPE)
+        store(plain, (row, 0), load(query, (token, start), HEAD))
+        _rotate(query[token, start + HEAD :], rotations[place], absorbed[row, LATENT:])
 
 
-@kernel("f4[:, :, :, :, ::1], f4[:, :], f4[:, ::1]")
-def merge(partials: Floats, gates: Floats, mixed: Floats) -> None:
+@inline
+def _score(queries: Floats, heads: int, block: Floats, count: int, scores: Floats) -> None:
+    """Positions and heads are rounded up to a tile, and what lies in those rows reaches no result."""
+    for head in range(0, heads, _VECTORS):
+        for row in range(0, count, 4):
+            a = b = c = d = splat(0, _STRIP)
+            for column in range(0, CACHE_WIDTH, _LANES):
+                q = load_rows(queries, (head, column), _VECTORS, _LANES)
+                a, b = fma(q, load(block, (row, column), _LANES), a), fma(q, load(block, (row + 1, column), _LANES), b)
+                c = fma(q, load(block, (row + 2, column), _LANES), c)
+                d = fma(q, load(block, (row + 3, column), _LANES), d)
+            for offset, sums in enumerate((a, b, c, d)):
+                store(scores, (row + offset, head), totals(sums, _VECTORS))
+
+
+@inline
+def _mix(shares: Floats, heads: int, block: Floats, count: int, coming: Floats, out: Floats) -> None:
+    """out = out * shares[_BLOCK] + shares[:count].T @ block[:count], while the block to come is fetched."""
+    fetched, pace = 0, _LINE * _STRIP // 48 if len(coming) else 0  # floats: a block, over the tiles of 16 heads
+    for column in range(0, LATENT, _STRIP):
+        for head in range(0, heads, 4):
+            a = b = c = d = splat(0, _STRIP)
+            for row in range(count):
+                latent = load(block, (row, column), _STRIP)
+                prefetch(coming, (0, fetched))
+                prefetch(coming, (0, fetched + pace // 2))
+                a, b = fma(latent, load(shares, (row, head), 1), a), fma(latent, load(shares, (row, head + 1), 1), b)
+                c, d = (
+                    fma(latent, load(shares, (row, head + 2), 1), c),
+                    fma(latent, load(shares, (row, head + 3), 1), d),
+                )
+                fetched += pace
+            for offset, sums in enumerate((a, b, c, d)):
+                place = head + offset, column
+                store(out, place, fma(load(out, place, _STRIP), load(shares, (_BLOCK, head + offset), 1), sums))
+
+
+@inline
+def _weigh(scores: Floats, count: int, softmax: Floats) -> None:
+    """From scores to shares, and in the row after the block's, the share that earlier blocks keep."""
+    peak = old_peak = load(softmax, (_PEAK, 0), HEAD_LANES)
+    for row in range(count):
+        peak = maximum(load(scores, (row, 0), HEAD_LANES), peak)
+    keep = exp((old_peak - peak) * ATTENTION_SCALE)
+    weight = load(softmax, (_WEIGHT, 0), HEAD_LANES) * keep
+    for row in range(count):
+        share = exp((load(scores, (row, 0), HEAD_LANES) - peak) * ATTENTION_SCALE)
+        store(scores, (row, 0), share)
+        weight = weight + share
+    store(scores, (_BLOCK, 0), keep)
+    store(softmax, (_PEAK, 0), peak)
+    store(softmax, (_WEIGHT, 0), weight)
+
+
+_SCORE_ROWS = _BLOCK + 1
+
+
+@kernel("f4[:, :], i8, f4[:, :], i4[:], f4[:, :, :, :], f4[:, :, :, :]")
+def attend(
+    task: int, absorbed: Floats, heads: int, entries: Floats, position: Ints, partials: Floats, softmax: Floats
+) -> None:
+    """Into partials [T, splits, H padded, 512] and softmax [T, splits, 2, H padded]."""
+    splits, scores = partials.shape[1], scratch(np.float32, _SCORE_ROWS, HEAD_LANES)
+    split, first_token = task % splits, task // splits * TASK_TOKENS
+    end_token = min(first_token + TASK_TOKENS, len(partials))
+    scores[:] = 0
+    for first in range(split * _BLOCK, position[0] + end_token, splits * _BLOCK):
+        block, coming = entries[first:], entries[first + splits * _BLOCK : position[0] + end_token]
+        for token in range(max(first_token, first - position[0]), end_token):
+            count, out = min(_BLOCK, position[0] + token + 1 - first), partials[token, split]
+            if first == split * _BLOCK:
+                softmax[token, split, _PEAK], softmax[token, split, _WEIGHT] = -1e30, 0
+                for head in range(len(out)):
+                    store(out, (head, 0), splat(0, LATENT))
+            for head in range(0, heads, HEAD_LANES):
+                some = min(HEAD_LANES, heads - head)
+                _score(absorbed[token * heads + head :], some, block, count, scores)
+                _weigh(scores, count, softmax[token, split, :, head:])
+                _mix(scores, some, block, count, coming, out[head:])
+                coming = coming[:0]
+
+
+@kernel("f4[:, :, :, :], f4[:, :, :, :], i4[:], f4[:, :], f4[:, :]")
+def merge(row: int, partials: Floats, softmax: Floats, position: Ints, gates: Floats, mixed: Floats) -> None:
     """Joins the splits and applies the gates [T, H], giving each head's mixture of latents [T H, 512]."""
-    heads, (tokens, head_blocks, splits) = gates.shape[1], partials.shape[:3]
-    for task in prange(tokens * head_blocks):
-        token, block = np.int64(task) // head_blocks, np.int64(task) % head_blocks
-        parts, peak, weight = partials[token, block], splat(-1e30, HEAD_LANES), splat(0, HEAD_LANES)
-        for split in range(splits):
-            peak = maximum(load(parts, (split, _PEAK, 0), HEAD_LANES), peak)
-        for split in range(splits):  # sums into the first split
-            share = exp((load(parts, (split, _PEAK, 0), HEAD_LANES) - peak) * ATTENTION_SCALE)
-            weight = fma(load(parts, (split, _WEIGHT, 0), HEAD_LANES), share, weight)
-            for row in range(LATENT):
-                value = load(parts, (split, row, 0), HEAD_LANES) * share
-                store(parts, (0, row, 0), value + load(parts, (0, row, 0), HEAD_LANES) if split else value)
-        store(parts, (0, _WEIGHT, 0), weight)
-        for head in range(block * HEAD_LANES, min(heads, (block + 1) * HEAD_LANES)):
-            lane = head % HEAD_LANES
-            factor = np.float32(1 / (parts[0, _WEIGHT, lane] * (1 + np.exp(-gates[token, head]))))
-            for row in range(LATENT):
-                mixed[token * heads + head, row] = parts[0, row, lane] * factor
+    token, head = divmod(row, gates.shape[1])
+    splits, peak, weight = min(partials.shape[1], (position[0] + token) // _BLOCK + 1), np.float32(-1e30), splat(0, 1)
+    for split in range(splits):
+        peak = max(peak, softmax[token, split, _PEAK, head])
+    for split in range(splits):
+        share = exp((load(softmax, (token, split, _PEAK, head), 1) - peak) * ATTENTION_SCALE)
+        weight = fma(share, softmax[token, split, _WEIGHT, head], weight)
+        for column in range(0, LATENT, _STRIP):
+            value = load(partials, (token, split, head, column), _STRIP) * share
+            store(mixed, (row, column), value + load(mixed, (row, column), _STRIP) if split else value)
+    factor = 1 / (weight * (1 + exp(0 - load(gates, (token, head), 1))))
+    for column in range(0, LATENT, _STRIP):
+        store(mixed, (row, column), load(mixed, (row, column), _STRIP) * factor)

@@ -1,35 +1,118 @@
+"""Turns a function into a kernel: native code that does one task of a step, with its arguments read from memory."""
+
+import inspect
+import struct
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba import types
+from numba.core import sigutils
+from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
+from torch import Tensor
 
-from ling_edge.kernels.cpu.vector import njit
+from ling_edge.kernels.cpu.isa import ISA
+from ling_edge.kernels.cpu.vector import INT64, OPTIONS, inline, intrinsic
 
-Floats = NDArray[np.float32]
+Floats = NDArray[np.floating]
 Ints = NDArray[np.integer]
 Bytes = NDArray[np.uint8]
+Argument = Tensor | float | None
 
-THREADS = min(torch.get_num_threads(), numba.get_num_threads())  # torch counts physical cores
-numba.set_num_threads(THREADS)
-torch.set_num_threads(THREADS)  # the two can share one OpenMP pool, which Numba resizes as it starts
-
-
-# Numba's cache watches only a kernel's own file, not the files that it inlines, so their digest goes into its name.
-_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
-# Only `prange` loops get threads: Numba would otherwise start them for every small array expression too.
-_ONLY_PRANGE = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil")
+# Numba's cache watches only a function's own file, not the files that it inlines, so their digest goes into its name.
+DIGEST = zlib.crc32(b"".join([ISA.name.encode(), *map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))]))
 
 
-def kernel(arguments: str, parallel: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Compiles at import for exactly these Numba argument types, so a new shape or stride never compiles again."""
+class Step(NamedTuple):
+    entry: int  # the address of void(arguments, task, whether it is the last of a run of consecutive ones)
+    tasks: int
+    words: list[int]
+    arguments: tuple[Argument, ...]  # held, so that no other step of its stage is given their memory
+    times: Tensor | None = None  # int64 [1], which multiplies `tasks` and is written by an earlier stage
 
-    def compile_kernel(function: Callable[..., None]) -> Callable[..., None]:
-        function.__qualname__ += f"_{_DIGEST:x}"
-        threads = parallel and dict.fromkeys(_ONLY_PRANGE, False)
-        return njit(f"void({arguments})", parallel=threads, cache=True, nogil=True, error_model="numpy")(function)
 
-    return compile_kernel
+class Kernel:
+    def __init__(self, function: Callable[..., None], arguments: str) -> None:
+        self._kinds = kinds = sigutils.normalize_signature(f"void({arguments})")[0]
+        self._dtypes = [getattr(torch, str(kind.dtype)) if isinstance(kind, types.Array) else None for kind in kinds]
+        unpack = _unpacker(kinds, with_last=function.__code__.co_varnames[1] == "last")
+        # Globals rather than a closure, whose contents would be part of the cache's key and differ in each process.
+        entry = FunctionType(_entry.__code__, {"__name__": __name__, "_body": inline(function), "_unpack": unpack})
+        entry.__qualname__ = f"{function.__name__}_{zlib.crc32(Path(inspect.getfile(function)).read_bytes(), DIGEST):x}"
+        self._compiled = numba.cfunc("void(i8, i8, i8)", cache=True, **OPTIONS)(entry)
+
+    def __call__(self, tasks: int, *arguments: Any) -> Step:
+        """None stands for an empty array. Kernels check no bounds, and the elements of a row must be adjacent."""
+        words: list[int] = []
+        for value, kind, dtype in zip(arguments, self._kinds, self._dtypes, strict=True):
+            if dtype is None:
+                words += struct.unpack("q", struct.pack("d", value)) if kind is types.float64 else (value,)
+            elif value is None:
+                words += [0] * 2 * kind.ndim
+            else:
+                *strides, last = value.stride()
+                if value.dtype is not dtype or len(strides) != kind.ndim - 1 or (last != 1 and value.shape[-1] > 1):
+                    raise TypeError(f"A kernel that takes {kind} got {value.dtype} with strides {value.stride()}.")
+                words += (value.data_ptr(), *value.shape, *strides)
+        return Step(self._compiled.address, tasks, words, arguments)
+
+
+def kernel(arguments: str) -> Callable[[Callable[..., None]], Kernel]:
+    """For a function of the task's number, `last` if it wants that, and arguments of these Numba types."""
+    return lambda function: Kernel(function, arguments)
+
+
+_body: Any = None
+_unpack: Any = None
+
+
+def _entry(words: int, task: int, last: int) -> None:
+    _body(*_unpack(words, task, last))
+
+
+def _array(context: Any, builder: ir.IRBuilder, kind: Any, start: ir.Value, shape: list, strides: list) -> ir.Value:
+    """`strides` are in elements, and leave out the last."""
+    array, size = context.make_array(kind)(context, builder), INT64(kind.dtype.bitwidth // 8)
+    strides = [*(builder.mul(stride, size) for stride in strides), size]
+    populate_array(array, builder.inttoptr(start, array.data.type), shape, strides, size, meminfo=None)
+    return array._getvalue()
+
+
+def _unpacker(kinds: tuple[Any, ...], with_last: bool) -> Any:
+    result = types.Tuple([types.int64] * (1 + with_last) + list(kinds))
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        start, values = builder.inttoptr(arguments[0], INT64.as_pointer()), list(arguments[1 : 2 + with_last])
+        words = (builder.load(builder.gep(start, [INT64(index)])) for index in range(1 << 10))
+        for kind in kinds:
+            if isinstance(kind, types.Array):
+                first, *sizes = (next(words) for _ in range(2 * kind.ndim))
+                values.append(_array(context, builder, kind, first, sizes[: kind.ndim], sizes[kind.ndim :]))
+            else:
+                values.append(builder.bitcast(next(words), context.get_value_type(kind)))
+        return context.make_tuple(builder, result, values)
+
+    return intrinsic(lambda typing, words, task, last: (result(*[types.int64] * 3), emit))
+
+
+@intrinsic(prefer_literal=True)
+def scratch(typing: Any, dtype: Any, rows: Any, columns: Any) -> Any:
+    """An array [rows, columns] on the thread's stack, of which some systems give only 512 KB."""
+    if not (isinstance(rows, types.IntegerLiteral) and isinstance(columns, types.IntegerLiteral)):
+        return None
+    kind, shape = types.Array(dtype.dtype, 2, "C"), (rows.literal_value, columns.literal_value)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        with builder.goto_entry_block():
+            memory = builder.alloca(context.get_data_type(kind.dtype), shape[0] * shape[1])
+            memory.align = 64
+        return _array(context, builder, kind, builder.ptrtoint(memory, INT64), [*map(INT64, shape)], [INT64(shape[1])])
+
+    return kind(dtype, rows, columns), emit

@@ -1,74 +1,147 @@
-"""The one instruction that differs between processors: the dot product of four bytes in each 32-bit lane."""
+"""What differs between processors: their registers, and how they multiply the small integers in a 32-bit lane.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+Operands and results are all vectors of int32. Activations are four signed bytes a lane, from -127 to 127.
+"""
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core.registry import cpu_target
+from numpy._core._multiarray_umath import __cpu_features__
 
-from ling_edge.kernels.cpu.vector import INT8, INT32, call, constant, shuffle
+from ling_edge.kernels.cpu.vector import INT8, INT16, INT32, call, constant, shuffle
 
-INT16 = ir.IntType(16)
-Dot = Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value, int], ir.Value]
-"""(builder, sums, unsigned bytes, signed bytes, bits in an unsigned byte) -> sums, all as vectors of int32."""
-
-
-@dataclass(frozen=True)
-class Isa:
-    name: str
-    lanes: int  # 32-bit lanes that `dot` takes
-    vectors: int  # of rows, in the register tile
-    token_counts: tuple[int, ...]  # the register tile's other side; each count is a compiled variant
-    dot: Dot
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_ON_ARM = _TRIPLE.startswith(("aarch64", "arm64"))
 
 
-def _vnni(builder: ir.IRBuilder, sums: ir.Value, unsigned: ir.Value, signed: ir.Value, bits: int) -> ir.Value:
-    # LLVM upgrades this all-int32 signature by itself in the releases that take bytes.
-    return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, unsigned, signed)
+def _split(builder: ir.IRBuilder, words: ir.Value, kind: ir.Type) -> ir.Value:
+    return builder.bitcast(words, ir.VectorType(kind, words.type.count * 32 // kind.width))
 
 
-def _avx2(builder: ir.IRBuilder, sums: ir.Value, unsigned: ir.Value, signed: ir.Value, bits: int) -> ir.Value:
-    octets, halves = ir.VectorType(INT8, 32), ir.VectorType(INT16, 16)
-    if bits <= 4:
-        operands = (builder.bitcast(operand, octets) for operand in (unsigned, signed))
-        pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", halves, *operands)
-        return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, constant(INT16, 1, 16)))
-    # Two products of whole bytes would saturate 16 bits, so even and odd bytes are widened first.
-    unsigned, signed, eight = builder.bitcast(unsigned, halves), builder.bitcast(signed, halves), constant(INT16, 8, 16)
-    for left, right in ((unsigned, signed), (builder.shl(unsigned, eight), builder.shl(signed, eight))):
-        widened = builder.lshr(left, eight), builder.ashr(right, eight)
-        sums = builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, *widened))
-    return sums
+def _add_signed(builder: ir.IRBuilder, sums: ir.Value, left: ir.Value, right: ir.Value, kind: ir.Type) -> ir.Value:
+    parts = 32 // kind.width
+    count = parts * sums.type.count
+    products = builder.mul(
+        *(builder.sext(_split(builder, x, kind), ir.VectorType(INT32, count)) for x in (left, right))
+    )
+    total = shuffle(builder, products, list(range(0, count, parts)))
+    for part in range(1, parts):
+        total = builder.add(total, shuffle(builder, products, list(range(part, count, parts))))
+    return builder.add(sums, total)
 
 
-def _portable(builder: ir.IRBuilder, sums: ir.Value, unsigned: ir.Value, signed: ir.Value, bits: int) -> ir.Value:
-    count = 4 * sums.type.count
-    octets, wide = ir.VectorType(INT8, count), ir.VectorType(INT32, count)
-    left, right = builder.bitcast(unsigned, octets), builder.bitcast(signed, octets)
-    products = builder.mul(builder.zext(left, wide), builder.sext(right, wide))
-    for byte in range(4):
-        sums = builder.add(sums, shuffle(builder, products, list(range(byte, count, 4))))
-    return sums
+def _centred(builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
+    return builder.xor(codes, constant(INT32, 0x80808080, codes.type.count))
 
 
-def dot_pairs(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
-    """The dot product of the two signed halves of each 32-bit lane. LLVM finds each processor's instruction for it."""
-    count = 2 * left.type.count
-    halves, wide = ir.VectorType(INT16, count), ir.VectorType(INT32, count)
-    products = builder.mul(*(builder.sext(builder.bitcast(operand, halves), wide) for operand in (left, right)))
-    return builder.add(*(shuffle(builder, products, list(range(half, count, 2))) for half in range(2)))
+class Portable:
+    name = "portable"
+    lanes, registers = 4, 32 if _ON_ARM else 16
+    vectors = 4  # of rows, in the register tile
+    token_counts: tuple[int, ...] = (2, 1)  # the register tile's other side; each count is a compiled variant
+    centres_bytes = True  # whether `add_bytes` takes 128 from each code
+
+    def add_bytes(self, builder: ir.IRBuilder, sums: ir.Value, codes: ir.Value, x: ir.Value) -> ir.Value:
+        return self.add_nibbles(builder, sums, _centred(builder, codes), x)
+
+    def add_nibbles(self, builder: ir.IRBuilder, partial: ir.Value, codes: ir.Value, x: ir.Value) -> ir.Value:
+        """A partial sum starts at zero, takes up to eight of these, and is read through `widen` or `add_scaled`."""
+        return _add_signed(builder, partial, codes, x, INT8)
+
+    def widen(self, builder: ir.IRBuilder, partial: ir.Value) -> ir.Value:
+        return partial
+
+    def add_scaled(self, builder: ir.IRBuilder, sums: ir.Value, partial: ir.Value, factors: ir.Value) -> ir.Value:
+        """For a partial sum of up to four. It and the factors, which are positive, fit 16 bits."""
+        return builder.add(sums, builder.mul(partial, factors))
+
+    def add_pairs(self, builder: ir.IRBuilder, sums: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
+        """Of two int16 a lane."""
+        return _add_signed(builder, sums, left, right, INT16)
 
 
-def _choose() -> Isa:
-    """By the features that Numba compiles for, which NUMBA_CPU_FEATURES can narrow."""
-    features = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+class ArmDot(Portable):
+    name, token_counts = "Arm dot product", (4, 2, 1)
+
+    def add_nibbles(self, builder: ir.IRBuilder, partial: ir.Value, codes: ir.Value, x: ir.Value) -> ir.Value:
+        # As assembly, because LLVM refuses the intrinsic on any processor that it does not know by name.
+        binding.initialize_native_asmparser()
+        signature, text = ir.FunctionType(x.type, [x.type] * 3), ".arch_extension dotprod\nsdot $0.4s, $2.16b, $3.16b"
+        return builder.asm(signature, text.replace("\n", r"\0A"), "=w,0,w,w", [partial, codes, x], side_effect=False)
+
+
+class Avx2(Portable):
+    """A partial sum is two int16 a lane."""
+
+    name, lanes, registers, vectors, token_counts = "AVX2", 8, 16, 2, (4, 2, 1)
+
+    def add_bytes(self, builder: ir.IRBuilder, sums: ir.Value, codes: ir.Value, x: ir.Value) -> ir.Value:
+        # Unsigned codes would saturate 16 bits, so their signs move to the activations.
+        signed = _split(builder, _centred(builder, codes), INT8)
+        sizes, turned = (
+            call(builder, "llvm.x86.avx2.psign.b", signed.type, _split(builder, each, INT8), signed)
+            for each in (_centred(builder, codes), x)
+        )
+        pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(INT16, 16), sizes, turned)
+        return builder.add(sums, self.widen(builder, builder.bitcast(pairs, sums.type)))
+
+    def add_nibbles(self, builder: ir.IRBuilder, partial: ir.Value, codes: ir.Value, x: ir.Value) -> ir.Value:
+        halves = _split(builder, partial, INT16)
+        pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", halves.type, *(_split(builder, v, INT8) for v in (codes, x)))
+        return builder.bitcast(builder.add(halves, pairs), partial.type)
+
+    def widen(self, builder: ir.IRBuilder, partial: ir.Value) -> ir.Value:
+        return self.add_pairs(builder, partial.type(None), partial, constant(INT32, 0x10001, 8))
+
+    def add_scaled(self, builder: ir.IRBuilder, sums: ir.Value, partial: ir.Value, factors: ir.Value) -> ir.Value:
+        return self.add_pairs(
+            builder, sums, partial, builder.or_(factors, builder.shl(factors, constant(INT32, 16, 8)))
+        )
+
+    def add_pairs(self, builder: ir.IRBuilder, sums: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
+        halves = (_split(builder, operand, INT16) for operand in (left, right))
+        return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, *halves))
+
+
+class AvxVnni(Portable):
+    """LLVM upgrades these all-int32 signatures by itself in the releases that take narrower types."""
+
+    name, lanes, registers, vectors, token_counts, centres_bytes = "AVX-VNNI", 8, 16, 2, (4, 2, 1), False
+
+    def add_nibbles(self, builder: ir.IRBuilder, partial: ir.Value, codes: ir.Value, x: ir.Value) -> ir.Value:
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", partial.type, partial, codes, x)
+
+    def add_bytes(self, builder: ir.IRBuilder, sums: ir.Value, codes: ir.Value, x: ir.Value) -> ir.Value:
+        return self.add_nibbles(builder, sums, codes, x)
+
+    def add_scaled(self, builder: ir.IRBuilder, sums: ir.Value, partial: ir.Value, factors: ir.Value) -> ir.Value:
+        return self.add_pairs(builder, sums, partial, factors)  # the factors' upper halves are zero
+
+    def add_pairs(self, builder: ir.IRBuilder, sums: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
+        return call(builder, f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}", sums.type, sums, left, right)
+
+
+class Avx512Vnni(AvxVnni):
+    name, lanes, registers, token_counts = "AVX-512 VNNI", 16, 32, (8, 4, 2, 1)
+
+
+def emit_pause(builder: ir.IRBuilder) -> None:
+    """Tells the core that it is in a waiting loop."""
+    if _ON_ARM:
+        call(builder, "llvm.aarch64.hint", ir.VoidType(), INT32(1))
+    elif _TRIPLE.startswith("x86"):
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+def _choose() -> Portable:
+    """On x86, by the features that Numba compiles for, which NUMBA_CPU_FEATURES can narrow."""
+    features = set(_FEATURES.split(","))
     if {"+avx512vnni", "+avx512bw"} <= features:
-        return Isa("AVX-512 VNNI", 16, 4, (4, 2, 1), _vnni)
+        return Avx512Vnni()
     if "+avxvnni" in features:
-        return Isa("AVX-VNNI", 8, 2, (4, 2, 1), _vnni)
+        return AvxVnni()
     if "+avx2" in features:
-        return Isa("AVX2", 8, 2, (4, 2, 1), _avx2)
-    return Isa("portable", 4, 4, (2, 1), _portable)
+        return Avx2()
+    return ArmDot() if _ON_ARM and __cpu_features__["ASIMDDP"] else Portable()
 
 
 ISA = _choose()

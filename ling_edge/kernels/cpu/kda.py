@@ -1,18 +1,19 @@
 """KDA as its plain recurrence. With a head's memory in cache this takes fewer operations than the chunked form."""
 
 import numpy as np
-from numba import prange
 
 from ling_edge.format.architecture import HEAD, TAPS
-from ling_edge.kernels.cpu.compilation import Floats, kernel
+from ling_edge.kernels.cpu.compilation import Floats, kernel, scratch
 from ling_edge.kernels.cpu.isa import ISA
-from ling_edge.kernels.cpu.vector import exp, fma, inline, load, sigmoid, splat, store, total
+from ling_edge.kernels.cpu.operand import inverse_rms
+from ling_edge.kernels.cpu.vector import exp, fma, inline, load, prefetch, sigmoid, splat, store, total
 from ling_edge.kernels.interface import UNIT_EPSILON
 
+STRIP = 4 * ISA.lanes  # value columns updated at a time, so that they stay in the first-level cache
 _BLOCK = 32  # tokens prepared at a time
-_STRIP = 4 * ISA.lanes  # value columns updated at a time, so that they stay in the first-level cache
-_LANES = 32
-_QUERY, _KEY, _VALUE, _DECAY, _DECAYED_KEY = range(5)
+_LANES, _LINE = 32, 16
+_QUERY, _KEY, _VALUE, _DECAY, _DECAYED_KEY, _BETA = range(0, 6 * HEAD, HEAD)  # where they lie in a token's inputs
+_INPUTS = _BETA + _LINE
 
 
 @inline
@@ -26,71 +27,91 @@ def _convolve(projected: Floats, window: Floats, taps: Floats, token: int, colum
 
 
 @inline
-def _recur(memory: Floats, inputs: Floats, betas: Floats, count: int, out: Floats) -> None:
-    """Each sweep of the memory [128, 128] applies one token and already predicts the next one's value."""
-    for column in range(0, HEAD, _STRIP):
-        predicted = splat(0, _STRIP)
+def _recur(source: Floats, held: Floats, column: int, inputs: Floats, count: int, out: Floats) -> None:
+    """Brings a strip of the memory [128, 128] into `held`, and applies the tokens to it there.
+
+    Each sweep applies one token and already predicts the next one's value.
+    """
+    predicted = splat(0, STRIP)
+    for key in range(HEAD):
+        row = load(source, (key, column), STRIP)
+        store(held, (key, 0), row)
+        predicted = fma(row, load(inputs, (0, _DECAYED_KEY + key), 1), predicted)
+    for t in range(count):
+        update = (load(inputs, (t, _VALUE + column), STRIP) - predicted) * inputs[t, _BETA]
+        read, predicted, following = splat(0, STRIP), splat(0, STRIP), min(t + 1, count - 1)
         for key in range(HEAD):
-            predicted = fma(load(memory, (key, column), _STRIP), inputs[0, _DECAYED_KEY, key], predicted)
-        for t in range(count):
-            update = (load(inputs, (t, _VALUE, column), _STRIP) - predicted) * betas[t]
-            read, predicted, following = splat(0, _STRIP), splat(0, _STRIP), min(t + 1, count - 1)
-            for key in range(HEAD):
-                row = load(memory, (key, column), _STRIP) * inputs[t, _DECAY, key]
-                row = fma(update, inputs[t, _KEY, key], row)
-                store(memory, (key, column), row)
-                read = fma(row, inputs[t, _QUERY, key], read)
-                predicted = fma(row, inputs[following, _DECAYED_KEY, key], predicted)
-            store(out, (t, column), read)
+            row = load(held, (key, 0), STRIP) * load(inputs, (t, _DECAY + key), 1)
+            row = fma(update, load(inputs, (t, _KEY + key), 1), row)
+            store(held, (key, 0), row)
+            read = fma(row, load(inputs, (t, _QUERY + key), 1), read)
+            predicted = fma(row, load(inputs, (following, _DECAYED_KEY + key), 1), predicted)
+        store(out, (t, column), read)
 
 
-@kernel("f4[:, :], f4[:, ::1], f4[::1], f4[::1], f8, f4[::1], f8, f4[:, ::1], f4[:, :, ::1], f4[:, ::1]")
-def kda(
+@kernel("f4[:, :], f4[:, :], f4[:], f4[:], f8, f4[:, :], f4[:, :, :], i8, i8, f4[:, :]")
+def recur(
+    task: int,
     projected: Floats,
     taps: Floats,
     decay_rate: Floats,
     decay_bias: Floats,
     decay_floor: float,
-    norm_weight: Floats,
-    epsilon: float,
     window: Floats,
     memory: Floats,
+    advance: int,
+    parts: int,
     out: Floats,
 ) -> None:
-    tokens, width = out.shape
-    for head in prange(len(memory)):
-        start = np.int64(head) * HEAD
-        inputs, betas = np.empty((_BLOCK, 5, HEAD), np.float32), np.empty(_BLOCK, np.float32)
-        reads = np.empty((_BLOCK, HEAD), np.float32)
-        for first in range(0, tokens, _BLOCK):
-            count = min(_BLOCK, tokens - first)
-            for t in range(count):
+    """A task is one of a head's `parts` ranges of value columns. `out` is not yet normalised or gated."""
+    (tokens, width), head, columns = out.shape, task // parts, HEAD // parts
+    start, inputs = head * HEAD, scratch(np.float32, _BLOCK, _INPUTS)
+    held, spare = scratch(np.float32, HEAD, STRIP), scratch(np.float32, HEAD, HEAD)
+    source, target = memory[head], memory[head] if advance else spare
+    for row in range(HEAD):
+        for column in range(task % parts * columns, (task % parts + 1) * columns, _LINE):
+            prefetch(source, (row, column))
+    for first in range(0, tokens, _BLOCK):
+        count = min(_BLOCK, tokens - first)
+        for t in range(count):
+            for lane in range(0, HEAD, _LINE):  # a head's rows lie too far apart for the processor to foresee
+                for part in range(4):
+                    prefetch(projected, (first + t + TAPS, part * width + start + lane))
+            for lane in range(0, HEAD, _LANES):
                 for part in range(3):
-                    for lane in range(0, HEAD, _LANES):
-                        mixed = _convolve(projected, window, taps, first + t, part * width + start + lane)
-                        store(inputs, (t, part, lane), mixed)
-                for lane in range(0, HEAD, _LANES):
-                    forget = load(projected, (first + t, 3 * width + start + lane), _LANES)
-                    forget = (forget + load(decay_bias, start + lane, _LANES)) * decay_rate[head]
-                    store(inputs, (t, _DECAY, lane), exp(sigmoid(forget) * decay_floor))
-                query, key = load(inputs, (t, _QUERY, 0), HEAD), load(inputs, (t, _KEY, 0), HEAD)
-                store(inputs, (t, _QUERY, 0), query * (1 / np.sqrt((total(query * query) + UNIT_EPSILON) * HEAD)))
-                key = key * (1 / np.sqrt(total(key * key) + UNIT_EPSILON))
-                store(inputs, (t, _KEY, 0), key)
-                store(inputs, (t, _DECAYED_KEY, 0), key * load(inputs, (t, _DECAY, 0), HEAD))
-                betas[t] = 1 / (1 + np.exp(-projected[first + t, 5 * width + np.int64(head)]))
-            _recur(memory[head], inputs, betas, count, reads)
-            for t in range(count):
-                read = load(reads, (t, 0), HEAD)
-                factor = 1 / np.sqrt(total(read * read) / HEAD + epsilon)
-                for lane in range(0, HEAD, _LANES):
-                    gate = sigmoid(load(projected, (first + t, 4 * width + start + lane), _LANES))
-                    normed = load(reads, (t, lane), _LANES) * factor * load(norm_weight, lane, _LANES)
-                    store(out, (first + t, start + lane), normed * gate)
-        for column in range(start, 3 * width, width):
-            for row in range(TAPS - 1):
-                source = tokens + row - (TAPS - 1)
-                if source >= 0:
-                    store(window, (row, column), load(projected, (source, column), HEAD))
-                else:
-                    store(window, (row, column), load(window, (tokens + row, column), HEAD))
+                    mixed = _convolve(projected, window, taps, first + t, part * width + start + lane)
+                    store(inputs, (t, part * HEAD + lane), mixed)
+                forget = load(projected, (first + t, 3 * width + start + lane), _LANES)
+                forget = (forget + load(decay_bias, start + lane, _LANES)) * decay_rate[head]
+                store(inputs, (t, _DECAY + lane), exp(sigmoid(forget) * decay_floor))
+            query, key = load(inputs, (t, _QUERY), HEAD), load(inputs, (t, _KEY), HEAD)
+            store(inputs, (t, _QUERY), query * (1 / np.sqrt((total(query * query) + UNIT_EPSILON) * HEAD)))
+            unit = key * (1 / np.sqrt(total(key * key) + UNIT_EPSILON))
+            store(inputs, (t, _KEY), unit)
+            store(inputs, (t, _DECAYED_KEY), unit * load(inputs, (t, _DECAY), HEAD))
+            store(inputs, (t, _BETA), sigmoid(load(projected, (first + t, 5 * width + head), 1)))
+        for column in range(task % parts * columns, (task % parts + 1) * columns, STRIP):
+            _recur(source, held, column, inputs, count, out[first:, start:])
+            for row in range(HEAD):
+                store(target, (row, column), load(held, (row, 0), STRIP))
+        source = target
+
+
+@kernel("f4[:, :], f4[:], f8, f4[:, :]")
+def gate(token: int, projected: Floats, weight: Floats, epsilon: float, out: Floats) -> None:
+    for start in range(0, out.shape[1], HEAD):
+        factor = inverse_rms(out[token, start : start + HEAD], epsilon)
+        for lane in range(0, HEAD, _LANES):
+            opening = sigmoid(load(projected, (token, 4 * out.shape[1] + start + lane), _LANES))
+            normed = load(out, (token, start + lane), _LANES) * factor * load(weight, lane, _LANES)
+            store(out, (token, start + lane), normed * opening)
+
+
+@kernel("f4[:, :], f4[:, :]")
+def slide(task: int, projected: Floats, window: Floats) -> None:
+    """Moves the convolution's window past the tokens."""
+    for row in range(TAPS - 1):
+        source = len(projected) + row - (TAPS - 1)
+        newer = projected[source] if source >= 0 else window[len(projected) + row]
+        for column in range(0, window.shape[1], HEAD):
+            store(window, (row, column), load(newer, column, HEAD))

@@ -1,7 +1,6 @@
 """Choosing experts, and summing what they return."""
 
 import numpy as np
-from numba import prange
 
 from ling_edge.kernels.cpu.compilation import Floats, Ints, kernel
 from ling_edge.kernels.cpu.vector import fma, inline, load, sigmoid, store
@@ -12,50 +11,55 @@ _LANES = 16
 @inline
 def _take_best(values: Floats) -> int:
     """The first index of the largest value, which is then struck out. Always a valid index, NaN or not."""
-    best = 0
+    best, most = 0, values[0]
     for index in range(1, len(values)):
-        if values[index] > values[best]:
-            best = index
+        if values[index] > most:
+            best, most = index, values[index]
     values[best] = -np.inf
     return best
 
 
-@kernel("f4[:, ::1], f4[::1], i8, i8, f8, i4[:, ::1], f4[:, ::1]")
+@kernel("f4[:, :], f4[:], i8, f8, f4[:, :], i4[:, :], f4[:, :]")
 def select(
-    logits: Floats, bias: Floats, groups: int, groups_per_token: int, scale: float, experts: Ints, weights: Floats
+    token: int,
+    logits: Floats,
+    bias: Floats,
+    groups_per_token: int,
+    scale: float,
+    work: Floats,
+    experts: Ints,
+    weights: Floats,
 ) -> None:
-    """Overwrites `logits` [T, E padded to whole vectors] with their sigmoids."""
-    size = len(bias) // groups
-    for token in prange(len(logits)):
-        for expert in range(0, len(bias), _LANES):
-            store(logits, (token, expert), sigmoid(load(logits, (token, expert), _LANES)))
-        biased, merits = np.empty(len(bias), np.float32), np.empty(groups, np.float32)
-        for group in range(groups):
-            first = second = np.float32(-np.inf)
-            for expert in range(group * size, (group + 1) * size):
-                biased[expert] = score = logits[token, expert] + bias[expert]
-                first, second = max(first, score), max(second, min(first, score))
-            merits[group] = first + second
-        for _ in range(groups_per_token):
-            _take_best(merits)
-        for expert in range(len(bias)):
-            if merits[expert // size] != -np.inf:
-                biased[expert] = -np.inf
-        weight_sum = 1e-20
-        for place in range(experts.shape[1]):
-            experts[token, place] = _take_best(biased)
-            weight_sum += logits[token, experts[token, place]]
-        for place in range(experts.shape[1]):
-            weights[token, place] = logits[token, experts[token, place]] * scale / weight_sum
+    """Overwrites `logits` [T, E padded to whole vectors] with their sigmoids. `work` is [T, E + groups]."""
+    biased, merits = work[token, : len(bias)], work[token, len(bias) :]
+    size = len(bias) // len(merits)
+    for expert in range(0, len(bias), _LANES):
+        store(logits, (token, expert), sigmoid(load(logits, (token, expert), _LANES)))
+    for group in range(len(merits)):
+        first = second = np.float32(-np.inf)
+        for expert in range(group * size, (group + 1) * size):
+            biased[expert] = score = logits[token, expert] + bias[expert]
+            first, second = max(first, score), max(second, min(first, score))
+        merits[group] = first + second
+    for _ in range(groups_per_token):
+        _take_best(merits)
+    for group in range(len(merits)):
+        if merits[group] != -np.inf:
+            biased[group * size : (group + 1) * size] = -np.inf
+    weight_sum = 1e-20
+    for place in range(experts.shape[1]):
+        experts[token, place] = _take_best(biased)
+        weight_sum += logits[token, experts[token, place]]
+    for place in range(experts.shape[1]):
+        weights[token, place] = logits[token, experts[token, place]] * scale / weight_sum
 
 
-@kernel("f4[:, ::1], f4[:, ::1], f4[:, ::1]")
-def add_routed(routed: Floats, weights: Floats, out: Floats) -> None:
+@kernel("f4[:, :], f4[:, :], f4[:, :]")
+def add_routed(token: int, routed: Floats, weights: Floats, out: Floats) -> None:
     """out [T, D] += routed [T R, D], weighted, in route order."""
     count = weights.shape[1]
-    for token in prange(len(out)):
-        for column in range(0, out.shape[1], 128):
-            value = load(out, (token, column), 128)
-            for place in range(count):
-                value = fma(load(routed, (token * count + place, column), 128), weights[token, place], value)
-            store(out, (token, column), value)
+    for column in range(0, out.shape[1], 128):
+        value = load(out, (token, column), 128)
+        for place in range(count):
+            value = fma(load(routed, (token * count + place, column), 128), weights[token, place], value)
+        store(out, (token, column), value)

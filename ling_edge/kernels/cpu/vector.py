@@ -16,11 +16,13 @@ from numba.extending import models, overload, register_model
 
 from ling_edge.format.schemes import HADAMARD
 
-FLOAT, INT32, INT8 = ir.FloatType(), ir.IntType(32), ir.IntType(8)
+FLOAT = ir.FloatType()
+INT8, INT16, INT32, INT64 = map(ir.IntType, (8, 16, 32, 64))
 # Numba's type hints lack some options, and count the typing context among an intrinsic's arguments.
 njit: Any = numba.njit
 intrinsic: Any = extending.intrinsic
-inline = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
+OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate, so nothing is counted
+inline = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
 class Vector(types.Type):
@@ -72,7 +74,7 @@ def _pointer(context: Any, builder: ir.IRBuilder, kinds: Any, arguments: Any, to
 @intrinsic
 def address(typing: Any, array: Any, index: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        return builder.ptrtoint(_pointer(context, builder, signature.args, arguments, INT8), ir.IntType(64))
+        return builder.ptrtoint(_pointer(context, builder, signature.args, arguments, INT8), INT64)
 
     return types.int64(array, index), emit
 
@@ -90,6 +92,43 @@ def load(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
     return Vector(lanes.literal_value)(array, index, lanes), emit
 
 
+@intrinsic(prefer_literal=True)
+def load_rows(typing: Any, array: Any, index: Any, rows: Any, lanes: Any) -> Any:
+    """As `load`, from each of a power of two of consecutive rows, end to end."""
+    if not (isinstance(rows, types.IntegerLiteral) and isinstance(lanes, types.IntegerLiteral)):
+        return None
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        start = _pointer(context, builder, signature.args, arguments, INT8)
+        stride = builder.extract_value(
+            context.make_array(array)(context, builder, arguments[0]).strides, array.ndim - 2
+        )
+        starts = (builder.gep(start, [builder.mul(stride, INT64(row))]) for row in range(rows.literal_value))
+        pointer = ir.VectorType(FLOAT, lanes.literal_value).as_pointer()
+        parts = [builder.load(builder.bitcast(each, pointer), align=4) for each in starts]
+        while len(parts) > 1:
+            both = list(range(2 * parts[0].type.count))
+            parts = [shuffle(builder, a, both, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
+    return Vector(rows.literal_value * lanes.literal_value)(array, index, rows, lanes), emit
+
+
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    """Into the second-level cache, which holds far more than the first and keeps more requests in flight."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(2), INT32(1))
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """The index may lie outside the array."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        emit_prefetch(builder, _pointer(context, builder, signature.args, arguments, INT8))
+
+    return types.void(array, index), emit
+
+
 def _store(convert: Callable[[ir.IRBuilder, ir.Value], ir.Value]) -> Any:
     @intrinsic
     def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
@@ -102,13 +141,16 @@ def _store(convert: Callable[[ir.IRBuilder, ir.Value], ir.Value]) -> Any:
     return store
 
 
-def _to_bytes(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    lanes = vector.type.count
-    return builder.trunc(builder.fptosi(vector, ir.VectorType(INT32, lanes)), ir.VectorType(INT8, lanes))
+def _to_integers(kind: ir.Type) -> Callable[[ir.IRBuilder, ir.Value], ir.Value]:
+    def convert(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+        lanes = vector.type.count
+        return builder.trunc(builder.fptosi(vector, ir.VectorType(INT32, lanes)), ir.VectorType(kind, lanes))
+
+    return convert
 
 
 store = _store(lambda builder, vector: vector)
-store_int8 = _store(_to_bytes)  # for lanes that hold whole numbers
+store_int8, store_int16, store_int32 = (_store(_to_integers(kind)) for kind in (INT8, INT16, INT32))  # whole numbers
 
 
 @intrinsic(prefer_literal=True)
@@ -123,15 +165,15 @@ def splat(typing: Any, value: Any, lanes: Any) -> Any:
 
 
 def _lanewise(build: Callable[..., ir.Value]) -> Any:
-    """An intrinsic over vectors, which broadcasts any scalar among its arguments."""
+    """An intrinsic over vectors, which repeats scalars and shorter vectors to the length of the longest."""
 
     def typer(typing: Any, *kinds: Any) -> Any:
-        vector = next(kind for kind in kinds if isinstance(kind, Vector))
+        vector = max((kind for kind in kinds if isinstance(kind, Vector)), key=lambda kind: kind.lanes)
 
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
             def widen(value: ir.Value, kind: Any) -> ir.Value:
                 if isinstance(kind, Vector):
-                    return value
+                    return shuffle(builder, value, [lane % kind.lanes for lane in range(vector.lanes)])
                 return broadcast(builder, context.cast(builder, value, kind, types.float32), vector.lanes)
 
             return build(builder, *map(widen, cgutils.unpack_tuple(builder, arguments[0]), kinds))
@@ -217,17 +259,22 @@ def _reduction(combine: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]) 
 total, largest = _reduction(ir.IRBuilder.fadd), _reduction(_larger)
 
 
+@intrinsic(prefer_literal=True)
+def totals(typing: Any, vector: Any, parts: Any) -> Any:
+    """The sum of each of that many equal parts."""
+    if not isinstance(parts, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        value, count = arguments[0], parts.literal_value
+        while half := value.type.count // count // 2:
+            lanes = [2 * half * part + lane for part in range(count) for lane in range(half)]
+            value = builder.fadd(*(shuffle(builder, value, [lane + start for lane in lanes]) for start in (0, half)))
+        return value
+
+    return Vector(parts.literal_value)(vector, parts), emit
+
+
 @inline
 def sigmoid(x: Any) -> Any:
     return 1 / (1 + exp(0 - x))
-
-
-@intrinsic
-def take_ticket(typing: Any, counter: Any) -> Any:
-    """Returns counter[0] and adds one to it, atomically: threads share out uneven work this way."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        view = context.make_array(counter)(context, builder, arguments[0])
-        return builder.atomic_rmw("add", view.data, ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counter), emit

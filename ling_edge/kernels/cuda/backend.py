@@ -1,4 +1,5 @@
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -59,9 +60,27 @@ class CudaBackend:
         overlap = {"OVERLAP": self.overlap, "launch_pdl": self.overlap} if "OVERLAP" in kernel.arg_names else {}
         return {"enable_fp_fusion": True, **overlap}  # Triton 3.10 turns fusion off by default
 
-    def embed(self, table: Tensor, token: Tensor) -> Tensor:
-        out = self.empty(1, hidden := table.shape[1])
-        self.launch(embed, (hidden // WIDTH_STEP,), table, token, out, hidden, WIDTH_STEP, num_warps=1)
+    def record(self, work: Callable[[], object]) -> Callable[[], object]:
+        """As a CUDA graph. Its kernels must have run before, since a capture cannot compile."""
+        if self.device.type != "cuda":  # Triton's interpreter
+            return work
+        graph = torch.cuda.CUDAGraph()
+        # Not torch.cuda.graph: it collects garbage and empties the allocator's cache, which holds the prefill's memory.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+    def enqueue(self, work: Callable[[], object]) -> None:
+        work()
+
+    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
+        out = self.empty(len(tokens), hidden := table.shape[1])
+        self.launch(embed, (hidden // WIDTH_STEP, len(tokens)), table, tokens, out, hidden, WIDTH_STEP, num_warps=1)
         return out
 
     def draw(self, logits: Tensor, how: Draw, position: Tensor) -> Tensor:

@@ -113,7 +113,8 @@ def fill(
 
 
 @triton.jit
-def embed(table: tl.tensor, token: tl.tensor, out: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def embed(table: tl.tensor, tokens: tl.tensor, out: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """A step that is launched ahead may meet the -1 that stands for a failed draw."""
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + columns, tl.load(table + tl.maximum(tl.load(token), 0) * HIDDEN + columns).to(tl.float32))
+    token = tl.maximum(tl.load(tokens + tl.program_id(1)), 0)
+    tl.store(out + tl.program_id(1) * HIDDEN + columns, tl.load(table + token * HIDDEN + columns).to(tl.float32))

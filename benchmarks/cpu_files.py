@@ -1,0 +1,52 @@
+"""The random checkpoints of the CPU benchmarks and both engines' files of them, each made once and kept."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.peer import Peer
+from tools.make_checkpoint import make_checkpoint
+
+_NO_MTP = {"num_nextn_predict_layers": 0}
+CHECKPOINTS = {
+    "tiny": dict(model="tiny"),
+    "flash": dict(model="flash", layers=6, overrides=_NO_MTP),
+    "shrunk-tiny": dict(model="tiny", shrink=True),
+    "shrunk-flash": dict(model="flash", shrink=True, overrides=_NO_MTP),
+}
+
+
+class Files:
+    def __init__(self, work: Path, peer: Peer) -> None:
+        self._work, self._peer = work, peer
+
+    def checkpoint(self, model: str) -> Path:
+        return self._once(model, lambda out: make_checkpoint(out, **CHECKPOINTS[model]))
+
+    def folder(self, model: str, experts: str, dense: str = "int8") -> Path:
+        def quantize(out: Path) -> None:
+            options = ["--experts", experts, "--dense", dense, "--method", "fast", "--no-report"]
+            command = [sys.executable, "-m", "ling_edge.cli", "quantize", self.checkpoint(model), out, *options]
+            subprocess.check_call(command)
+
+        return self._once(f"{model}-{experts}", quantize)
+
+    def gguf(self, model: str, kind: str) -> Path:
+        def write(out: Path) -> None:
+            if kind == "Q4_K_M":
+                self._peer.requantize(self.gguf(model, "Q8_0"), out, kind)
+            else:
+                self._peer.convert(self.checkpoint(model), out, kind, "F32" if kind == "F32" else "Q8_0")
+
+        return self._once(f"{model}-{kind}.gguf", write)
+
+    def _once(self, name: str, write: Callable[[Path], object]) -> Path:
+        path, partial = self._work / name, self._work / f"partial-{name}"
+        if not path.exists():
+            print(f"Writing {path}", file=sys.stderr)
+            shutil.rmtree(partial, ignore_errors=True)
+            write(partial)
+            partial.rename(path)
+        return path

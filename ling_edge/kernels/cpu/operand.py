@@ -1,0 +1,133 @@
+"""How activations become the operand of a matrix product.
+
+For integer weights they are rounded to int8 in groups of 128. A run of 32 that holds an outlier would coarsen its
+whole group, so it is first rounded alone, into a list of its own, and only what that leaves joins the group.
+
+A row is its groups' records, the number of outlying runs, and their records. A record of n runs is 8 n words of
+codes; n words that cancel a 4-bit zero code (for ROTATED, the sum of each 16 codes, as int16); a word that cancels an
+8-bit one; the float32 scale; and, for an outlying run, its number.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ling_edge.format.architecture import WIDTH_STEP
+from ling_edge.format.schemes import HADAMARD, INT4, INT8, ROTATED, Scheme
+from ling_edge.kernels.cpu.compilation import Floats, kernel, scratch
+from ling_edge.kernels.cpu.isa import ISA
+from ling_edge.kernels.cpu.vector import (
+    fma,
+    hadamard,
+    inline,
+    largest,
+    load,
+    magnitude,
+    maximum,
+    minimum,
+    rounded,
+    sigmoid,
+    splat,
+    store,
+    store_int8,
+    store_int16,
+    store_int32,
+    total,
+    totals,
+)
+
+FLOATS, INTEGERS, ROTATED_INTEGERS = range(3)  # the forms of an operand
+RUN, GROUP = 32, WIDTH_STEP
+GROUP_WORDS, OUTLIER_WORDS = 38, 12
+# In mean magnitudes of the row. The first is 6.4 deviations of a normal one; 4-bit weights hide twice the noise.
+_OUTLYING, _OUTLYING_ROTATED = 8, 16
+_NIBBLE_ZERO, _BYTE_ZERO = INT4.zero, 0 if ISA.centres_bytes else INT8.zero
+
+
+def form_for(scheme: Scheme) -> int:
+    return ROTATED_INTEGERS if scheme is ROTATED else INTEGERS if scheme.zero else FLOATS
+
+
+def row_words(columns: int, form: int) -> int:
+    return columns if form == FLOATS else columns // GROUP * GROUP_WORDS + 1 + columns // RUN * OUTLIER_WORDS
+
+
+def _rounder(runs: int) -> Any:
+    halves, sums_word = runs * RUN // HADAMARD, runs * RUN // 4
+
+    @inline
+    def put(row: Floats, start: int, values: Any, form: int) -> Any:
+        """Writes a record, and returns what its rounding lost."""
+        scale = max(largest(magnitude(values)) / np.float32(127), np.float32(1e-30))
+        codes = rounded(values * (np.float32(1) / scale))
+        store_int8(row, start, codes)
+        sums = totals(codes, halves)
+        if form == ROTATED_INTEGERS:
+            store_int16(row, start + sums_word, sums)
+        else:
+            store_int32(row, start + sums_word, totals(sums, runs) * -_NIBBLE_ZERO)
+            store_int32(row, start + sums_word + runs, totals(sums, 1) * -_BYTE_ZERO)
+        row[start + sums_word + runs + 1] = scale + 0 * total(sums)  # keeps a NaN, which the codes cannot
+        return values - codes * scale
+
+    return put
+
+
+_put_run, _put_group = _rounder(1), _rounder(GROUP // RUN)
+
+
+@inline
+def _run(x: Floats, weight: Floats, factor: np.float32, column: int, form: int) -> Any:
+    values = load(x, column, RUN)
+    if len(weight):
+        values = values * factor * load(weight, column, RUN)
+    return hadamard(values) if form == ROTATED_INTEGERS else values
+
+
+@inline
+def _prepare(x: Floats, weight: Floats, factor: np.float32, form: int, row: Floats) -> None:
+    if form == FLOATS:
+        for column in range(0, len(x), RUN):
+            store(row, column, _run(x, weight, factor, column, form))
+        return
+    sizes, group = splat(0, RUN), scratch(np.float32, 1, GROUP)
+    for column in range(0, len(x), RUN):
+        sizes = sizes + magnitude(_run(x, weight, factor, column, form))
+    limit = total(sizes) / len(x) * (_OUTLYING_ROTATED if form == ROTATED_INTEGERS else _OUTLYING)
+    count_word, count = len(x) // GROUP * GROUP_WORDS, 0
+    for first in range(0, len(x), GROUP):
+        for column in range(0, GROUP, RUN):
+            store(group, (0, column), _run(x, weight, factor, first + column, form))
+        for column in range(0, GROUP if largest(magnitude(load(group, (0, 0), GROUP))) > limit else 0, RUN):
+            values = load(group, (0, column), RUN)
+            if largest(magnitude(values)) > limit:
+                start, count = count_word + 1 + count * OUTLIER_WORDS, count + 1
+                store(group, (0, column), _put_run(row, start, values, form))
+                store_int32(row, start + OUTLIER_WORDS - 1, splat((first + column) // RUN, 1))
+        _put_group(row, first // GROUP * GROUP_WORDS, load(group, (0, 0), GROUP), form)
+    store_int32(row, count_word, splat(count, 1))
+
+
+@inline
+def inverse_rms(x: Floats, epsilon: float) -> np.float32:
+    squares = splat(0, RUN)
+    for column in range(0, len(x), RUN):
+        values = load(x, column, RUN)
+        squares = fma(values, values, squares)
+    return np.float32(1 / np.sqrt(total(squares) / len(x) + epsilon))
+
+
+@kernel("f4[:, :], f4[:], f8, i8, f4[:, :]")
+def normalize(token: int, x: Floats, weight: Floats, epsilon: float, form: int, operand: Floats) -> None:
+    """An empty `weight` means no norm."""
+    _prepare(x[token], weight, inverse_rms(x[token], epsilon) if len(weight) else np.float32(1), form, operand[token])
+
+
+@kernel("f4[:, :], f8, i8, f4[:, :]")
+def activate(token: int, gate_up: Floats, limit: float, form: int, operand: Floats) -> None:
+    """Overwrites the gates."""
+    row, width = gate_up[token], gate_up.shape[1] // 2
+    for column in range(0, width, RUN):
+        gate, up = load(row, column, RUN), load(row, width + column, RUN)
+        store(row, column, minimum(gate * sigmoid(gate), limit) * minimum(maximum(up, -limit), limit))
+    _prepare(row[:width], row[:0], np.float32(1), form, operand[token])

@@ -1,0 +1,71 @@
+"""Steps and the buffers between them, run at once or kept to be run again, as a CUDA graph is."""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ling_edge.kernels.cpu import scheduler
+from ling_edge.kernels.cpu.compilation import Bytes, Step
+
+_LINE = 64  # bytes
+
+
+class Program:
+    def __init__(self) -> None:
+        self._words: list[int] = []
+        self._parts: list[Callable[[], object]] = []
+        self._counts: list[Tensor] = []
+        self._free: dict[int, list[Bytes]] = defaultdict(list)  # by size
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Memory is used again once its tensor is gone: fresh pages fault, and recent ones are still in cache."""
+        needed = math.prod(shape) * dtype.itemsize
+        free = self._free[size := 1 << (needed - 1).bit_length()]
+        if not free:
+            memory = np.empty(size + _LINE, np.uint8)
+            free.append(memory[-memory.ctypes.data % _LINE :])
+        lent = (memory := free.pop())[:needed]
+        weakref.finalize(lent, free.append, memory).atexit = False
+        return torch.from_numpy(lent).view(dtype).view(shape)
+
+    def count(self) -> Tensor:
+        """For a step's `times`. It is never used again, since a late thread may still read it."""
+        self._counts.append(torch.zeros(1, dtype=torch.int64))
+        return self._counts[-1]
+
+    def stage(self, *steps: Step) -> None:
+        """Steps that may run side by side, after all earlier ones."""
+        for step in steps:
+            times = 0 if step.times is None else step.times.data_ptr()
+            self._words += scheduler.HEADER + len(step.words), step is steps[-1], step.entry, step.tasks, times
+            self._words += step.words
+
+    def call(self, work: Callable[[], object]) -> None:
+        """Python to run at this point. It must not hold a tensor from `empty` that it does not need."""
+        self._close()
+        self._parts.append(work)
+
+    def run(self) -> None:
+        self._close()
+        for part in self._parts:
+            part()
+
+    def clear(self) -> None:
+        self._words, self._parts, self._counts = [], [], []
+
+    def _close(self) -> None:
+        if self._words:
+            self._parts.append(partial(scheduler.run, np.array(self._words, np.int64)))
+            self._words = []
+
+
+def run_alone(step: Step) -> None:
+    program = Program()
+    program.stage(step)
+    program.run()

@@ -34,7 +34,9 @@ def bench(
     gpu_bytes = parse_size("--gpu-memory", gpu_memory)
     with Bars() as progress:
         started = time.perf_counter()
-        loaded = ling_edge.load(model, device, context=context, gpu_memory=gpu_bytes, notify=notify, progress=progress)
+        loaded = ling_edge.load(
+            model, device, context=context, gpu_memory=gpu_bytes, drafts=False, notify=notify, progress=progress
+        )
         load_seconds = time.perf_counter() - started
         from ling_edge.engine.speed import measure
 

@@ -24,13 +24,14 @@ def load(
     *,
     context: int | None = None,
     gpu_memory: int | None = None,
+    drafts: bool = True,
     notify: Notify = _log.warning,
     progress: Progress = no_progress,
 ) -> "Model":
     """Opens a model folder or hub id. A checkpoint that is not quantized yet goes through the cache folder first.
 
     `device` is auto, cpu, cuda, or reference for the slow float32 twin of the kernels. `context`, in tokens, and
-    `gpu_memory`, in bytes, are chosen to suit the machine unless they are given.
+    `gpu_memory`, in bytes, are chosen to suit the machine unless they are given. `drafts` changes only the speed.
     """
     # Imported here because torch takes a second, and `ling-edge --help` imports this package.
     from ling_edge.chat.files import ChatFiles
@@ -41,6 +42,6 @@ def load(
     from ling_edge.quant.cache import runnable_folder
 
     check_device(device)
-    limits = Limits(context, gpu_memory)
+    limits = Limits(context, gpu_memory, drafts=drafts)
     folder = ModelFolder(runnable_folder(path, device, notify, progress))
     return Model(folder, ChatFiles(folder.path, folder.config), start_engine(folder, device, limits, notify, progress))

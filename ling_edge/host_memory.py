@@ -63,20 +63,20 @@ def trim_heap() -> None:
 
 
 def read_ahead(mapped: Tensor) -> None:
-    """Asks for a page-aligned part of a mapped file at once. Page faults would wait for it piece by piece."""
+    """Asks for a part of a mapped file at once. Page faults would wait for it piece by piece."""
     for offset in range(0, mapped.nbytes, _READ_AHEAD):
         _advise(mapped.data_ptr() + offset, min(_READ_AHEAD, mapped.nbytes - offset), "MADV_WILLNEED")
 
 
 def prefer_huge_pages(mapped: Tensor) -> None:
     """Where the file system can, what is read from now on is mapped 2 MB at a time, and needs fewer translations."""
-    inside = mapped.data_ptr() % mmap.PAGESIZE
-    _advise(mapped.data_ptr() - inside, mapped.nbytes + inside, "MADV_HUGEPAGE")
+    _advise(mapped.data_ptr(), mapped.nbytes, "MADV_HUGEPAGE")
 
 
 def _advise(address: int, size: int, advice: str) -> None:
     if hasattr(mmap, advice):
-        _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), getattr(mmap, advice))
+        inside = address % mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(address - inside), ctypes.c_size_t(size + inside), getattr(mmap, advice))
 
 
 @functools.cache

@@ -157,7 +157,9 @@ def _batches(passages: list[Passage]) -> Iterator[list[Passage]]:
 
 def _run(subject: _Subject, yardstick: _Yardstick, notify: Notify, progress: Progress) -> Scores:
     folder = ModelFolder(subject.path)
-    limits = Limits(min(SEQUENCE_TOKENS, folder.architecture.context), spared_gpu_bytes=_SCORING_GPU_BYTES)
+    limits = Limits(
+        min(SEQUENCE_TOKENS, folder.architecture.context), spared_gpu_bytes=_SCORING_GPU_BYTES, drafts=False
+    )
     model = start_engine(folder, subject.device, limits, notify, progress).model
     if subject.device == "auto":
         subject.device = model.backend.device.type

@@ -36,6 +36,8 @@ def transformers_config(checkpoint: Checkpoint) -> BailingHybridConfig:
     settings |= {"kda_lower_bound": float(settings["kda_lower_bound"]), "head_dim": HEAD}
     for key in ("expert_swiglu_limit_list", "share_expert_swiglu_limit_list"):
         settings[key] = [limit or 0 for limit in [*(settings.get(key) or []), *[0] * layers][:layers]]
+    if checkpoint.architecture.yarn:  # it would build half of the frequencies
+        settings["partial_rotary_factor"] = 1.0
     settings |= {"attn_implementation": "sdpa", "experts_implementation": "eager"}
     return BailingHybridConfig(**settings)
 

@@ -52,7 +52,8 @@ def test_the_same_names_have_other_shapes_in_kda_and_mla_layers():
         ({"hidden_size": "1536"}, "hidden_size"),
         ({"hidden_size": 1000}, "multiple of 128"),
         ({"num_experts": 100}, "router"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "RoPE scaling"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE scaling"),
+        ({"rope_scaling": {"type": "yarn", "factor": 0}}, "factor from 1"),
         ({"expert_swiglu_limit_list": ["x"]}, "must be a number"),
     ],
 )

@@ -58,7 +58,7 @@ def test_a_second_turn_remembers_and_reads_only_what_is_new(miniature, keep_reas
     turn = first.message if keep_reasoning else {"role": "assistant", "content": first.content}
     second = miniature.chat([user("My name is Alice."), turn, user("What is my name?")], temperature=0)
     assert second.content == "Your name is Alice."
-    assert second.usage.cached_tokens == first.usage.prompt_tokens + (first.usage.new_tokens if keep_reasoning else -1)
+    assert second.usage.cached_tokens == first.usage.prompt_tokens + (first.usage.new_tokens if keep_reasoning else 0)
     assert miniature.chat("What is my name?", temperature=0).content == "Your name is new to me."
 
 
@@ -90,7 +90,7 @@ def test_an_interruption_between_layers_leaves_the_next_turn_right(miniature, mo
             miniature.chat(conversation)
     reply = miniature.chat(conversation, temperature=0)
     assert reply.content == "Your name is Alice."
-    assert reply.usage.cached_tokens == miniature.chat("My name is Alice.").usage.prompt_tokens - 1
+    assert reply.usage.cached_tokens == miniature.chat("My name is Alice.").usage.prompt_tokens
 
 
 def test_an_overtaken_generation_stops_rather_than_mixing(miniature):

@@ -7,6 +7,7 @@ import torch
 
 from ling_edge.format.architecture import HEAD, LATENT, ROPE
 from ling_edge.format.experts import RecordLayout
+from ling_edge.format.rope import rotation_table
 from ling_edge.format.schemes import BF16, DENSE_SCHEMES, FP8, INT4, INT8, ROTATED, SHIFTED, Matrix
 from ling_edge.kernels.interface import (
     CACHE_WIDTH,
@@ -22,7 +23,6 @@ from ling_edge.kernels.interface import (
     Routes,
 )
 from ling_edge.kernels.reference import ReferenceBackend
-from ling_edge.model.state import rotation_table
 from ling_edge.quant.rounding import round_matrix
 from tests.backends import ON_GPU, make_backend, moved, relative_error
 

@@ -111,7 +111,7 @@ def test_running_a_step_ahead_changes_no_reply_and_loses_no_reuse(quantized, mon
         return [first, cut, model.chat(later, seed=3, top_k=0)]
 
     stepped = conversation(ling_edge.load(quantized("miniature")))
-    monkeypatch.setattr(decoder.Decoder, "replays", True)
+    monkeypatch.setattr(decoder.Decoder, "runs_ahead", True)
     ahead = conversation(ling_edge.load(quantized("miniature")))
     assert [reply.message for reply in ahead] == [reply.message for reply in stepped]
     assert ahead[1].usage.cached_tokens == stepped[1].usage.cached_tokens + 1  # the stop token

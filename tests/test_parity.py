@@ -167,7 +167,7 @@ def test_a_graph_of_overlapping_kernels_equals_plain_launches_with_any_cache(qua
     ):
         engine = build_engine(folder, CudaBackend(torch.device("cuda")), each)
         engine.model.backend.overlap &= replays
-        assert engine.decoder.replays == (replays or each.resident)
+        assert engine.decoder.runs_ahead == (replays or each.resident)
         replies.append([list(engine.generate(TOKENS * count, sampling, (), Usage())) for count in (1, 3)])
     assert replies[1:] == replies[:-1]
 

@@ -30,7 +30,7 @@ def test_the_distribution_is_that_of_transformers(temperature, top_p, top_k, see
 
 def test_draws_follow_the_probabilities_and_the_bias():
     biased, logits = sampler(Sampling(1.0, 1.0, 0, seed=1), 4, 4000), torch.tensor([0.1, 0.6, 9.0, 0.3]).log()
-    biased.bias[2] = -torch.inf
+    biased.how.bias[2] = -torch.inf
     draws = [int(draw(logits, biased.how, position)) for position in torch.arange(4000)[:, None]]
     assert np.bincount(draws) / 4000 == pytest.approx([0.1, 0.6, 0, 0.3], abs=0.025)
     assert 2 not in draws
@@ -50,7 +50,7 @@ def test_the_kernel_draws_what_its_twin_does(temperature, top_p, top_k, fault, a
     torch.manual_seed(seed)
     backend, made = make_backend("triton"), sampler(Sampling(temperature, top_p, top_k, seed), 4600, 3)
     logits, position = torch.randn(4600) - seed % 7, torch.tensor([2], dtype=torch.int32)
-    made.bias[allowed:], logits[-200] = -torch.inf, logits[-200] if fault is None else fault
+    made.how.bias[allowed:], logits[-200] = -torch.inf, logits[-200] if fault is None else fault
     arguments = logits, made.how, position
     assert backend.draw(*(moved(each, backend.device) for each in arguments)).tolist() == draw(*arguments).tolist()
 

@@ -159,7 +159,8 @@ def _decode_loop(engine: Engine) -> float:
     wrong = 0
     for token, following in pairwise(tokens):
         logits = (
-            model.logits(model.forward(model.embed([token]).to(model.backend.device), state))[0] + engine.sampler.bias
+            model.logits(model.forward(model.embed([token]).to(model.backend.device), state))[0]
+            + engine.sampler.how.bias
         )
         wrong += bool(logits[following] != logits.max())
     return wrong / steps

@@ -1,71 +1,125 @@
-"""The decode step: a token's embedding, the layers, the head and the draw of the next, with all of it on the device."""
+"""The decode loop: single steps, which on a GPU are queued ahead, or drafts that are checked in one pass."""
 
-from collections.abc import Callable, Iterator
+import time
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
+from torch import Tensor
 
+from ling_edge.engine.drafts import Draft, Drafter
+from ling_edge.engine.passes import Passes, Scored
 from ling_edge.engine.sampling import Sampler
 from ling_edge.errors import LingEdgeError
 from ling_edge.kernels.interface import streams
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 
+Watch = Callable[[Tensor, Sequence[int]], None]
+"""Is shown logits [T, vocabulary], valid only during the call, and the token that followed each row."""
+
+
+class NotFinite(LingEdgeError):
+    def __init__(self) -> None:
+        super().__init__("The model's scores are NaN or infinite, so its files are damaged. Quantize again.")
+
 
 class Decoder:
     def __init__(self, model: Ling, state: State, sampler: Sampler) -> None:
-        """Where steps are recorded as graphs, the state must never grow."""
         self._model, self._state, self._sampler = model, state, sampler
-        self.token = torch.zeros(1, dtype=torch.int64, device=model.backend.device)  # a step's input, then its output
-        self._graphs: dict[object, Callable[[], object]] = {}  # by the number of candidates that the sampler sorts
+        self.passes = Passes(model, state, sampler)
+        self.drafter: Drafter | None = Drafter(mtp=model.mtp is not None)
+        self.text = array("i")  # the live sequence
+        self.held: int | None = 0  # how much of it the state has taken in; None during a pass, or after a broken one
+        self.drafted = self.accepted = 0
+        self._owed: tuple[Scored, int] | None = None
 
     @property
-    def replays(self) -> bool:
-        return self.token.is_cuda and not self._model.needs_host
+    def runs_ahead(self) -> bool:
+        return self.passes.tokens.is_cuda and not self._model.needs_host
 
-    def step(self, advance: bool = True) -> None:
-        model, state = self._model, self._state
-        logits = model.logits(model.forward(model.embed_on_device(self.token), state, advance))
-        drawn = model.backend.draw(logits[0], self._sampler.how, state.position)
-        if advance:
-            model.backend.enqueue(lambda: self.token.copy_(drawn))
+    def tokens(self, stream: Tensor, count: int, watch: Watch | None = None) -> Iterator[int]:
+        """Adds up to `count` to the text, all of which the state holds. `stream` is its last token's."""
+        end, self.drafted, self.accepted = len(self.text) + count, 0, 0
+        logits = self.passes.logits(stream, exact=bool(watch))
+        if self.drafter:
+            self.drafter.start(self.text)
+        self._append(self.passes.draw(logits[0], len(self.text)))
+        if watch:
+            watch(logits, self.text[-1:])
+        yield self.text[-1]
+        while len(self.text) < end:
+            self.settle()
+            draft = self._propose(end)
+            if self.runs_ahead and not (draft.count or watch or self._sampler.steered):
+                yield from self._ahead(end)
+            else:
+                yield from self._checked(draft, watch)
 
-    def graph(self) -> Callable[[], object]:
-        key = self._sampler.how.width, self._state.capacity
-        if key not in self._graphs:
-            if self.token.is_cuda:
-                self.step(advance=False)  # compiles, which a capture cannot
-            self._graphs[key] = self._model.backend.record(self.step)
-        return self._graphs[key]
+    def settle(self) -> None:
+        """Commits as much of the last draft as was used."""
+        owed, self._owed = self._owed, None
+        if owed:
+            held, self.held = self.held, None
+            self.passes.commit(*owed)
+            self.held = held
 
-    def tokens(self, last: int, position: int, count: int) -> Iterator[tuple[int, bool]]:
-        """Up to `count` tokens that follow `last`, each with whether the state has taken it in already."""
-        self.token.fill_(last)
-        for token, taken in self._replayed(count) if self.replays else self._stepped(position, count):
-            if token < 0:
-                raise LingEdgeError("The model's scores are NaN or infinite, so its files are damaged. Quantize again.")
-            yield token, taken
+    def _propose(self, end: int) -> Draft:
+        return self.drafter.propose(end - len(self.text) - 1) if self.drafter else Draft()
 
-    def _stepped(self, position: int, count: int) -> Iterator[tuple[int, bool]]:
-        for length in range(position + 1, position + count + 1):
-            self._state.reserve(length)
-            (self.step if self._model.needs_host else self.graph())()
-            yield int(self.token), False
+    def _append(self, token: int) -> None:
+        if token < 0:
+            raise NotFinite
+        self.text.append(token)
+        self._sampler.accept(token)
+        if self.drafter:
+            self.drafter.observe(self.text)
 
-    def _replayed(self, count: int) -> Iterator[tuple[int, bool]]:
-        """Each step is queued before the last one's token is read, so the GPU never waits for the host."""
-        replay = self.graph()
-        outboxes = [
-            (torch.empty(1, dtype=torch.int64, pin_memory=self.token.is_cuda), streams(self.token.device).Event())
-            for _ in range(2)
-        ]
-        for step in range(count + 1):
-            if step < count:
-                self._model.settle()
-                replay()
-                outbox, arrived = outboxes[step % 2]
-                outbox.copy_(self.token, non_blocking=True)
-                arrived.record()
-            if step:
-                outbox, arrived = outboxes[(step - 1) % 2]
-                arrived.synchronize()
-                yield int(outbox), step < count
+    def _checked(self, draft: Draft, watch: Watch | None) -> Iterator[int]:
+        passes, start, self.held = self.passes, len(self.text) - 1, None
+        self._state.reserve(len(self.text) + draft.count)
+        started, recordings = time.perf_counter(), passes.recordings
+        guesses = draft.tokens or (passes.guess(self.text[-1], draft.count) if draft.count else ())
+        scored = passes.score([self.text[-1], *guesses], exact=bool(watch or (guesses and self._sampler.steered)))
+        self.drafted += draft.count
+        for row in range(1 + draft.count):
+            token = int(scored.drawn[row]) if scored.drawn else passes.draw(scored.logits[row], start + row + 1)
+            self._append(token)
+            if not row and self.drafter and recordings == passes.recordings:
+                self.drafter.time(draft, time.perf_counter() - started)
+            if watch:
+                watch(scored.logits[row : row + 1], [token])
+            self._owed, self.held = (scored, row + 1) if guesses else None, start + row + 1
+            yield token
+            if row == draft.count or token != guesses[row]:
+                break
+            self.accepted += 1
+        if self.drafter:
+            self.drafter.judge(draft, row)
+
+    def _ahead(self, end: int) -> Iterator[int]:
+        """Each step is queued before the last one's token is read, so the GPU never waits. A good draft ends that."""
+        token, arrived = self.passes.tokens[:1], 0.0
+        token.fill_(self.text[-1])
+        queued = self._queue_step(token)
+        while True:
+            following = None if len(self.text) + 1 == end or self._propose(end).count else self._queue_step(token)
+            queued[1].synchronize()
+            self._append(int(queued[0]))
+            if self.drafter and arrived:
+                self.drafter.time(Draft(), time.perf_counter() - arrived)
+            self.held, arrived = len(self.text) - (following is None), time.perf_counter()
+            yield self.text[-1]
+            if following is None:
+                return
+            queued = following
+
+    def _queue_step(self, token: Tensor) -> tuple[Tensor, "torch.cuda.Event"]:
+        """Where the drawn token will arrive, and the event that says it has."""
+        self.held = None
+        self._state.reserve(len(self.text) + 1)
+        self.passes.replay_step()
+        outbox, event = torch.empty(1, dtype=torch.int64, pin_memory=token.is_cuda), streams(token.device).Event()
+        outbox.copy_(token, non_blocking=True)
+        event.record()
+        return outbox, event

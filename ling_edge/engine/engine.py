@@ -1,20 +1,30 @@
-"""Runs one sequence at a time, and reuses what the previous prompt and reply share with the next prompt."""
+"""Runs one sequence at a time, and reuses what earlier ones share with it."""
 
 import operator
 import time
 from collections.abc import Collection, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from itertools import chain
+from typing import Literal, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from ling_edge.engine.decoder import Decoder
-from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.engine.decoder import Decoder, NotFinite, Watch
+from ling_edge.engine.prefill import Prefiller
+from ling_edge.engine.sampling import Guide, Sampler, Sampling
+from ling_edge.engine.snapshots import Tokens
 from ling_edge.errors import LingEdgeError
 from ling_edge.kernels.interface import DECODE_TOKENS, LOGIT_ROWS
 from ling_edge.model.ling import Ling
-from ling_edge.model.state import Snapshot, State
+from ling_edge.model.state import State
 from ling_edge.progress import Progress, no_progress
+
+SNAPSHOT_BYTES = 1 << 30
+
+
+class ContextFull(LingEdgeError):
+    pass
 
 
 @dataclass
@@ -22,11 +32,13 @@ class Usage:
     """Filled in as a generation runs."""
 
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # of the prompt, reused from the turn before
+    cached_tokens: int = 0  # of the prompt, reused from earlier turns
     new_tokens: int = 0  # without the stop token
     prefill_seconds: float = 0.0  # up to the first new token
     decode_steps: int = 0
     decode_seconds: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those
     finish: Literal["stop", "length"] | None = None  # None until it ends by itself
 
     @property
@@ -38,28 +50,37 @@ class Usage:
         return self.decode_steps / self.decode_seconds if self.decode_seconds else 0.0
 
 
+class Extras(NamedTuple):
+    boundaries: Collection[int] = ()  # where the prompt's messages begin
+    guide: Guide | None = None
+    watch: Watch | None = None
+    watch_prompt: bool = False  # then none of it can be reused
+
+
+_PLAIN = Extras()
+
+
 class Engine:
     def __init__(self, model: Ling, context: int | None = None, prefill_chunk: int | None = None) -> None:
         """On a GPU the whole context is allocated now. On the CPU it grows with the sequence."""
-        architecture, backend = model.architecture, model.backend
-        self.model, self.context = model, context or architecture.context
-        self._chunk = prefill_chunk or backend.prefill_chunk
-        self.state = State(architecture, backend, 1 if backend.device.type == "cpu" else self.context)
-        self.sampler = Sampler(architecture.vocabulary, self.context, backend.device)
+        backend, self.model, self.context = model.backend, model, context or model.architecture.context
+        self._architecture = model.architecture.stretched_to(self.context)
+        capacity = 1 if backend.device.type == "cpu" else self.context
+        self.state = State(self._architecture, backend, capacity, mtp=model.mtp is not None)
+        self.sampler = Sampler(model.architecture.vocabulary, self.context, backend.device)
         self.decoder = Decoder(model, self.state, self.sampler)
-        self._tokens: list[int] = []  # the last prompt and reply
-        self._held: int | None = 0  # how many of them the state holds; None after a pass was interrupted
-        self._saved: tuple[list[int], Snapshot] | None = None
+        chunk = prefill_chunk or backend.prefill_chunk
+        self.prefiller = Prefiller(model, self.state, self.decoder, chunk, SNAPSHOT_BYTES)
         self._owner: Usage | None = None
 
     def warm_up(self) -> None:
         """Compiles a GPU's kernels now, so that the first reply neither stalls nor is timed with that."""
         x = self.model.embed([0] * (DECODE_TOKENS + 1)).to(self.model.backend.device)
         self.model.forward(x, self.state, advance=False)
-        if self.decoder.replays:
-            self.decoder.graph()
-        else:
-            self.decoder.step(advance=False)
+        self.decoder.held = None
+        self.decoder.passes.replay_step()
+        if self.model.mtp:
+            self.decoder.passes.guess(0, 1)
 
     def generate(
         self,
@@ -68,48 +89,65 @@ class Engine:
         stops: Collection[int],
         usage: Usage,
         progress: Progress = no_progress,
+        extras: Extras = _PLAIN,
     ) -> Generator[int, None, None]:
+        tokens, decoder = np.array(self.checked(prompt, room=1), np.int32), self.decoder
+        limit = min(sampling.max_tokens, self.context - len(tokens))
+        self._owner, usage.prompt_tokens, started = usage, len(tokens), time.perf_counter()
         try:
-            yield from self._generate(prompt, sampling, stops, usage, progress)
+            for step, token in enumerate(self._tokens(tokens, sampling, limit, usage, progress, extras)):
+                now, usage.drafted_tokens, usage.accepted_tokens = (
+                    time.perf_counter(),
+                    decoder.drafted,
+                    decoder.accepted,
+                )
+                if step:
+                    usage.decode_steps, usage.decode_seconds = step, now - started
+                else:
+                    usage.prefill_seconds, started = now - started, now
+                usage.new_tokens += token not in stops
+                usage.finish = "stop" if token in stops else "length" if usage.new_tokens == limit else None
+                if usage.finish != "stop":
+                    yield token
+                if usage.finish:
+                    return
+                if self._owner is not usage:
+                    raise LingEdgeError("Another generation has started on this model. Finish one before the next.")
+        except NotFinite:
+            self.prefiller.forget()
+            raise
         finally:
+            self.prefiller.prepare_spares()
             if self.model.offload and usage.decode_steps:
                 self.model.offload.save_usage()
 
-    def _generate(
-        self, prompt: Iterable[int], sampling: Sampling, stops: Collection[int], usage: Usage, progress: Progress
+    def _tokens(
+        self, prompt: Tokens, sampling: Sampling, limit: int, usage: Usage, progress: Progress, extras: Extras
     ) -> Iterator[int]:
-        prompt = self._checked(prompt, room=1)
-        limit = min(sampling.max_tokens, self.context - len(prompt))
-        self._owner, usage.prompt_tokens = usage, len(prompt)
-        started = time.perf_counter()
-        usage.cached_tokens = self._prefill(prompt[:-1], progress)
-        self._tokens = prompt
-        self.sampler.prepare(sampling, len(prompt), limit)
-        for step, (token, taken) in enumerate(self.decoder.tokens(prompt[-1], len(prompt) - 1, limit)):
-            self._tokens.append(token)
-            self._held, now = len(self._tokens) - (not taken), time.perf_counter()
-            if step:
-                usage.decode_steps, usage.decode_seconds = step, now - started
-            else:
-                usage.prefill_seconds, started = now - started, now
-            usage.new_tokens += token not in stops
-            usage.finish = "stop" if token in stops else "length" if usage.new_tokens == limit else None
-            if usage.finish != "stop":
-                yield token
-            if usage.finish:
-                return
-            if self._owner is not usage:
-                raise LingEdgeError("Another generation has started on this model. Finish one before the next.")
-            self._held = None
+        self.decoder.settle()
+        usage.cached_tokens = self.prefiller.resume(prompt[:0] if extras.watch_prompt else prompt)
+        watch = extras.watch if extras.watch_prompt else None
+        stream = self.prefiller.read(prompt, usage.cached_tokens, extras.boundaries, progress, watch)
+        self.sampler.prepare(sampling, len(prompt), limit, extras.guide)
+        tokens = self.decoder.tokens(stream, limit, extras.watch)
+        try:
+            return chain([next(tokens)], tokens)
+        except NotFinite:
+            if not usage.cached_tokens:
+                raise
+        self.prefiller.forget()  # what an earlier request left may be to blame
+        return self._tokens(prompt, sampling, limit, usage, progress, extras)
 
     def logits(self, tokens: Iterable[int]) -> Iterator[Tensor]:
         """The scores after each token of a fresh sequence, `LOGIT_ROWS` rows at a time."""
-        tokens = self._checked(tokens, room=0)
-        state = State(self.model.architecture, self.model.backend, len(tokens))
-        streams = (self._forward(chunk, state) for chunk in self._chunks(tokens))
-        return (self.model.logits(rows) for stream in streams for rows in stream.split(LOGIT_ROWS))
+        model, tokens, size = self.model, self.checked(tokens, room=0), self.prefiller.chunk
+        state = State(self._architecture, model.backend, len(tokens))
+        chunks = (model.embed(tokens[start : start + size]) for start in range(0, len(tokens), size))
+        streams = (model.forward(chunk.to(model.backend.device), state) for chunk in chunks)
+        return (model.logits(rows) for stream in streams for rows in stream.split(LOGIT_ROWS))
 
-    def _checked(self, tokens: Iterable[int], room: int) -> list[int]:
+    def checked(self, tokens: Iterable[int], room: int) -> list[int]:
+        """Any thread may ask this."""
         try:
             ids, architecture = list(map(operator.index, tokens)), self.model.architecture
         except TypeError:
@@ -119,41 +157,12 @@ class Engine:
         if not ids:
             raise LingEdgeError("The prompt is empty. Give at least one token.")
         if len(ids) + room > self.context:
-            remedy = (
-                f", or raise --context, up to {architecture.context:,}" if self.context < architecture.context else ""
-            )
-            raise LingEdgeError(
+            longest = architecture.longest_context
+            remedy = f", or raise --context, up to {longest:,}" if self.context < longest else ""
+            raise ContextFull(
                 f"The prompt has {len(ids):,} tokens, and the model's context holds {self.context:,}, "
                 f"the reply included. Shorten the prompt{remedy}."
             )
         if min(ids) < 0 or max(ids) >= architecture.vocabulary:
             raise LingEdgeError(f"Token ids must lie between 0 and {architecture.vocabulary - 1}.")
         return ids
-
-    def _chunks(self, tokens: list[int]) -> Iterator[list[int]]:
-        return (tokens[start : start + self._chunk] for start in range(0, len(tokens), self._chunk))
-
-    def _forward(self, tokens: list[int], state: State) -> Tensor:
-        return self.model.forward(self.model.embed(tokens).to(self.model.backend.device), state)
-
-    def _prefill(self, tokens: list[int], progress: Progress) -> int:
-        """Brings the state to `tokens`, and returns how many of them it did not have to read."""
-        held, self._held = self._held, None
-        if held is not None and tokens[:held] == self._tokens[:held]:
-            reused = held
-        elif self._saved and tokens[: len(self._saved[0])] == self._saved[0]:
-            reused = len(self._saved[0])
-            self.state.restore(self._saved[1])
-        else:
-            reused, self._saved = 0, None
-            self.state.reset()
-        self.state.reserve(len(tokens) + 1)
-        done, total = 0, len(tokens) - reused
-        for chunk in self._chunks(tokens[reused:]):
-            progress("Reading the prompt", done, total)
-            self._forward(chunk, self.state)
-            done += len(chunk)
-        progress("Reading the prompt", total, total)
-        # KDA cannot be rewound, and the template may render the coming reply in other tokens than were generated.
-        self._saved = tokens, self.state.snapshot()
-        return reused

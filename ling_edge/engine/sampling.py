@@ -1,11 +1,12 @@
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ling_edge.errors import LingEdgeError
 from ling_edge.kernels.interface import LEAST_DRAW_WIDTH, Draw
@@ -16,6 +17,13 @@ _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "top_k": (Integral, lambda value: value >= 0, "a whole number, or 0 for no limit"),
     "seed": (Integral, lambda value: value >= 0, "a whole number from 0 up"),
     "max_tokens": (Integral, lambda value: value >= 1, "a whole number from 1 up"),
+    "presence_penalty": (Real, lambda value: -2 <= value <= 2, "from -2 to 2"),
+    "frequency_penalty": (Real, lambda value: -2 <= value <= 2, "from -2 to 2"),
+    "logit_bias": (
+        Mapping,
+        lambda value: all(isinstance(k, Integral) and isinstance(v, Real) and abs(v) <= 100 for k, v in value.items()),
+        "a dict from token ids to numbers from -100 to 100",
+    ),
 }
 
 
@@ -26,6 +34,9 @@ class Sampling:
     top_k: int = 20  # 0 keeps every token
     seed: int | None = None
     max_tokens: int = 32768  # Ling can loop without ever ending its turn
+    presence_penalty: float = 0.0  # taken from the score of each token that the reply already has
+    frequency_penalty: float = 0.0  # likewise, for each time that it has it
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, (kind, in_range, wanted) in _RULES.items():
@@ -40,19 +51,53 @@ class Sampling:
         return replace(self, **{name: value for name, value in options.items() if value is not None})
 
 
+class Guide(Protocol):
+    """Holds a reply to a grammar."""
+
+    def forbidden(self) -> Tensor | None:
+        """bool [vocabulary], on the host."""
+
+    def accept(self, token: int) -> None: ...
+
+
 class Sampler:
     """Keeps a generation's settings and random numbers in the buffers that the backend draws from."""
 
     def __init__(self, vocabulary: int, context: int, device: torch.device) -> None:
-        self.bias = torch.zeros(vocabulary, device=device)
+        self.bias = torch.zeros(vocabulary, device=device)  # under that of every generation
         settings, uniforms = (torch.zeros(size, dtype=torch.float64, device=device) for size in (3, context + 1))
-        self.how = Draw(self.bias, settings, uniforms, 0)
+        self.how = Draw(self.bias.clone(), settings, uniforms, 0)
         self.prepare(Sampling(), 0, 0)
 
-    def prepare(self, settings: Sampling, position: int, count: int) -> None:
+    def check(self, settings: Sampling) -> None:
+        if not all(0 <= token < len(self.bias) for token in settings.logit_bias):
+            raise LingEdgeError(f"The token ids in logit_bias must lie between 0 and {len(self.bias) - 1}.")
+
+    def prepare(self, settings: Sampling, position: int, count: int, guide: Guide | None = None) -> None:
         """For `count` draws, from the token at `position` on."""
+        self.check(settings)
         top_k = min(settings.top_k or len(self.bias), len(self.bias)) if settings.temperature else 1
-        width = max(LEAST_DRAW_WIDTH, 1 << (int(top_k) - 1).bit_length())  # each needs its own graph, so there are few
+        # Each width needs its own graphs, so there are few.
+        width = next((width for width in (LEAST_DRAW_WIDTH, 128, 1024) if top_k <= width), len(self.bias))
         self.how = how = self.how._replace(width=min(width, len(self.bias)))
         how.settings.copy_(torch.from_numpy(np.array([settings.temperature or 1, settings.top_p, top_k], np.float64)))
         how.uniforms[position : position + count] = torch.from_numpy(np.random.default_rng(settings.seed).random(count))
+        self._settings, self._guide, self._drawn = settings, guide, set[int]()
+        self.steered = bool(guide or settings.presence_penalty or settings.frequency_penalty)  # after each token
+        self._unmasked = self.bias.clone()
+        self._unmasked[list(settings.logit_bias)] += self.bias.new_tensor(list(settings.logit_bias.values()))
+        self._mask()
+
+    def accept(self, token: int) -> None:
+        if self.steered:
+            settings = self._settings
+            self._unmasked[token] -= settings.frequency_penalty + settings.presence_penalty * (token not in self._drawn)
+            if self._guide:
+                self._guide.accept(token)
+            self._drawn.add(token)
+            self._mask()
+
+    def _mask(self) -> None:
+        self.how.bias.copy_(self._unmasked)
+        if self._guide and (forbidden := self._guide.forbidden()) is not None:
+            self.how.bias.masked_fill_(forbidden.to(self.bias.device), -torch.inf)

@@ -70,6 +70,10 @@ def measure(engine: Engine, weights: Weights, prompt_tokens: int, new_tokens: in
     with single_step(progress, "Warming up"):
         timed_run(engine, min(_WARM_UP_TOKENS, context // 2), 4, 0, no_progress)
     usage, traffic = timed_run(engine, prompt_tokens, new_tokens, 1, progress), weight_bytes_per_token(weights)
+    if device.type == "cpu":
+        from ling_edge.kernels.cpu.shortlist import saved_bytes
+
+        traffic -= saved_bytes(engine.model.head)
     return Speed(
         device=torch.cuda.get_device_name(device)
         if device.type == "cuda"

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ling_edge.kernels.cuda.backend import CudaBackend
 
 _DRIVER = Path("/proc/driver/nvidia/version")
+_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 1 << 28, 1 << 32  # bytes
 _RETREAT = 0.9  # of the last plan's size, after it failed to fit
 
 
@@ -38,6 +39,7 @@ class Limits:
     context: int | None = None
     gpu_bytes: int | None = None
     spared_gpu_bytes: int = 0  # for the caller's own work
+    drafts: bool = True
 
     def __post_init__(self) -> None:
         if self.gpu_bytes is not None and not (isinstance(self.gpu_bytes, int | float) and self.gpu_bytes > 0):
@@ -55,6 +57,19 @@ class Limits:
 
 
 def start_engine(folder: ModelFolder, device: str, limits: Limits, notify: Notify, progress: Progress) -> Engine:
+    engine = _start(folder, device, limits, notify, progress)
+    # Mapped weights count as free RAM, yet snapshots must not push them out.
+    on_cpu, offload = engine.model.backend.device.type == "cpu", engine.model.offload
+    mapped = folder.running_bytes() if on_cpu or (offload and offload.reads_files) else 0
+    engine.prefiller.snapshots.budget = min(
+        max((host_memory.available_ram() - mapped) // 4, _LEAST_SNAPSHOTS), _MOST_SNAPSHOTS
+    )
+    if not limits.drafts:
+        engine.decoder.drafter = None
+    return engine
+
+
+def _start(folder: ModelFolder, device: str, limits: Limits, notify: Notify, progress: Progress) -> Engine:
     context, backend = checked_context(folder.architecture, limits.context), open_backend(device, 0, notify, progress)
     if gpu := as_cuda(backend):
         try:
@@ -70,7 +85,7 @@ def start_engine(folder: ModelFolder, device: str, limits: Limits, notify: Notif
         cast("CpuBackend", backend).reads_ahead = True
         size, ram = decimal(folder.running_bytes()), decimal(host_memory.available_ram())
         notify(f"The model takes {size} and {ram} of RAM is free, so experts are read from disk as they are needed.")
-    return Engine(Ling(folder, backend, progress), context)
+    return Engine(Ling(folder, backend, progress, mtp=limits.drafts), context)
 
 
 def fit_engine(
@@ -112,7 +127,7 @@ def build_engine(
     # Freed, this stays in torch's cache, where no other program can take it and no lasting tensor has split it.
     working = backend.empty(plan.working_bytes, dtype=torch.uint8)
     offload = None if plan.resident else OffloadedExperts(weights, backend, plan, name)
-    model = Ling(weights, backend, progress, offload)
+    model = Ling(weights, backend, progress, offload, mtp=bool(plan.mtp_bytes) and plan.resident)
     model.pin_embedding()
     engine = Engine(model, plan.context, plan.prefill_chunk)
     del working
@@ -127,7 +142,7 @@ def checked(engine: Engine, weights: Weights, device: object, progress: Progress
     code, offload = zlib.crc32(b"".join(path.read_bytes() for path in sources)), engine.model.offload
     shapes = weights.architecture, sorted({scheme.name for scheme in weights.schemes.values()})
     homes = [(bool(c.store.homes), len(c.store.homes) < c.share.experts) for c in offload.caches] if offload else None
-    passed = cache_path("checked", (device, code, shapes, homes, engine.decoder.replays))
+    passed = cache_path("checked", (device, code, shapes, homes, engine.decoder.runs_ahead, bool(engine.model.mtp)))
     with running_kernels():
         with single_step(progress, COMPILING):
             engine.warm_up()
@@ -150,6 +165,7 @@ def _start_on_gpu(
     folder: ModelFolder, backend: "CudaBackend", limits: Limits, notify: Notify, progress: Progress
 ) -> Engine:
     def build(plan: Plan) -> Engine:
+        plan = plan if limits.drafts else replace(plan, mtp_bytes=0)
         engine = build_engine(folder, backend, plan, folder.manifest.source, progress)
         return checked(engine, folder, _gpu_identity(), progress)
 

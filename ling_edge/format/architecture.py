@@ -1,13 +1,13 @@
 """The numbers that define a Ling 3.0 model, read from the publisher's config or one re-saved by transformers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ling_edge.errors import LingEdgeError
+from ling_edge.format.rope import ROPE, Yarn
 
 # Every Ling 3 model has these sizes, and the kernels are built around them.
 HEAD = 128  # KDA keys and values, MLA values, and the unrotated part of MLA keys
-ROPE = 64
 LATENT = 512
 TAPS = 4  # of KDA's short convolution
 WIDTH_STEP = 128  # matrix widths hold whole groups of every scheme
@@ -38,6 +38,7 @@ _FIXED_SETTINGS: dict[str, object] = {
     "scale_router_input": False,
     "mtp_use_kda": False,
 }
+_TRAINED_CONTEXT = 131072
 _REMEDY = "Use the config.json of a Ling 3.0 release, such as inclusionAI/Ling-3.0-tiny."
 
 
@@ -64,7 +65,16 @@ class Architecture:
     decay_floor: float
     epsilon: float
     rope_theta: float
+    yarn: Yarn | None
     context: int
+
+    @property
+    def longest_context(self) -> int:
+        """The publisher's recipe doubles the trained context with YaRN."""
+        return 2 * _TRAINED_CONTEXT if self.context == _TRAINED_CONTEXT and not self.yarn else self.context
+
+    def stretched_to(self, context: int) -> "Architecture":
+        return self if context <= self.context else replace(self, yarn=Yarn(2.0, self.context), context=context)
 
     def is_mla(self, layer: int) -> bool:
         return layer >= self.layers or (layer + 1) % self.layer_group == 0
@@ -83,7 +93,8 @@ class Architecture:
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Architecture":
         _require_ling3(config)
-        rope = config.get("rope_parameters") or {}
+        rope, context = _rope_settings(config), _count(config, "max_position_embeddings", "model_max_length")
+        yarn = _yarn({"original_max_position_embeddings": context} | rope)
         architecture = cls(
             vocabulary=_count(config, "vocab_size"),
             hidden=_count(config, "hidden_size", step=WIDTH_STEP),
@@ -108,7 +119,8 @@ class Architecture:
             decay_floor=_real(config, "kda_lower_bound"),
             epsilon=_real(config, "rms_norm_eps"),
             rope_theta=_real(config | rope, "rope_theta"),
-            context=_count(config, "max_position_embeddings", "model_max_length"),
+            yarn=yarn,
+            context=max(context, int(yarn.factor * yarn.trained)) if yarn else context,
         )
         architecture._check_ranges()
         return architecture
@@ -140,10 +152,26 @@ def _require_ling3(config: dict[str, Any]) -> None:
             raise LingEdgeError(
                 f"config.json has {key} = {settings[key]!r}, where Ling 3.0 has {expected!r}. {_REMEDY}"
             )
-    for key in ("rope_scaling", "rope_parameters"):
-        rope = config.get(key) or {}
-        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) != "default":
-            raise LingEdgeError(f"config.json asks for RoPE scaling ({rope}), which is not supported. Remove {key}.")
+
+
+def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    older, newer = (config.get(key) or {} for key in ("rope_scaling", "rope_parameters"))
+    if not (isinstance(older, dict) and isinstance(newer, dict)):
+        raise LingEdgeError(f"config.json's rope_scaling and rope_parameters must be objects or null. {_REMEDY}")
+    return newer | older | ({"rope_type": older["type"]} if "type" in older else {})
+
+
+def _yarn(rope: dict[str, Any]) -> Yarn | None:
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default":
+        return None
+    if kind != "yarn" or rope.get("mscale_all_dim") or not rope.get("truncate", True):
+        raise LingEdgeError(f"config.json asks for RoPE scaling ({rope}) other than plain YaRN. Remove it.")
+    names = {"beta_fast": "fast_turns", "beta_slow": "slow_turns", "attention_factor": "gain"}
+    given = {name: _real(rope, key) for key, name in names.items() if rope.get(key)}
+    if not 1 <= _real(rope, "factor") <= 64 or min(given.values(), default=1) <= 0:
+        raise LingEdgeError(f"config.json's YaRN needs a factor from 1 to 64 and positive settings, not {rope}.")
+    return Yarn(_real(rope, "factor"), _count(rope, "original_max_position_embeddings"), **given)
 
 
 def _count(config: dict[str, Any], *spellings: str, least: int = 1, step: int = 1) -> int:

@@ -43,6 +43,8 @@ class ModelFolder(Weights):
             tensor.view(torch.uint8).flatten()[:: mmap.PAGESIZE].max()
             done += tensor.nbytes
             progress("Reading the weights", done, total)
+        if total + self.size("embedding") < host_memory.available_ram():
+            host_memory.read_ahead(self.tensors["embedding"])
         return True
 
     def _map(self, file: Path, contents: list[Stored]) -> None:

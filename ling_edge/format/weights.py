@@ -25,9 +25,12 @@ class Weights:
         return self.stored[name].size(self.schemes.get(name))
 
     def running_tensors(self) -> list[str]:
-        """Those that a backend holds: all but the embedding and the MTP layers."""
+        """Those that every backend holds: all but the embedding and the MTP layers."""
         prefixes = ("head", "norm", *(f"layers.{layer}." for layer in range(self.architecture.layers)))
         return [name for name in self.stored if name.startswith(prefixes)]
+
+    def mtp_tensors(self) -> list[str]:
+        return [name for name, stored in self.stored.items() if stored.layer == self.architecture.layers]
 
     def running_bytes(self) -> int:
         return sum(self.size(name) for name in self.running_tensors())

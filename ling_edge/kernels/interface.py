@@ -5,6 +5,7 @@ Activations are float32, with contiguous rows that may be slices of wider ones.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -126,11 +127,14 @@ class Backend(Protocol):
     cache_dtype: torch.dtype
     prefill_chunk: int
 
+    def batch(self) -> AbstractContextManager[object]:
+        """The operations inside may be put off until it ends."""
+
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         """What does the operations of `work` again, on the same tensors. They are not done now."""
 
     def enqueue(self, work: Callable[[], object]) -> None:
-        """For torch's own operations on a backend's tensors, so that `record` keeps them in their place."""
+        """For torch's own operations on a backend's tensors, so that `batch` and `record` keep them in their place."""
 
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
         """[T, D]: the rows of a bf16 table in host memory, pinned for a GPU, that int64 [T] on the device name."""
@@ -148,6 +152,9 @@ class Backend(Protocol):
     ) -> Tensor:
         """norm(x) through the rows of `matrix` and then those of `extra`, plus the residual."""
 
+    def score(self, x: Tensor, head: Matrix, norm: Norm, how: Draw) -> Tensor:
+        """As `linear`, but the logits of tokens that `how` cannot draw may be rough."""
+
     def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
         """Chooses and weighs experts for norm(x), in float32."""
 
@@ -156,6 +163,9 @@ class Backend(Protocol):
 
     def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
         """From q, k, v, f, g and beta [T, 5 W + H] to the gated output [T, W]. The state changes only on `advance`."""
+
+    def append(self, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> None:
+        """The part of `attend` that writes the cache."""
 
     def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
         """From queries [T, 192 H] and latent, key and gates [T, 576 + H] to the gated output [T, W].

@@ -1,6 +1,7 @@
 """The slow, obvious float32 twin of every kernel. It is their specification."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -71,7 +72,7 @@ class ReferenceBackend:
     device = torch.device("cpu")
     cache_dtype = torch.float32
     prefill_chunk = 512
-    draw = staticmethod(draw)
+    draw, batch = staticmethod(draw), nullcontext
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         return work
@@ -93,6 +94,9 @@ class ReferenceBackend:
         x = rms_norm(x, norm) if norm else x
         out = torch.cat([x @ part.dequantize().T for part in (matrix, extra) if part], dim=1)
         return out if residual is None else out + residual
+
+    def score(self, x: Tensor, head: Matrix, norm: Norm, how: Draw) -> Tensor:
+        return self.linear(x, head, norm=norm)
 
     def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
         scores = self.linear(x, router.matrix, norm=norm).sigmoid()
@@ -133,12 +137,16 @@ class ReferenceBackend:
             state.memory.copy_(memory)
         return rms_norm(out, weights.norm).flatten(1) * gate.sigmoid()
 
+    def append(self, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> None:
+        rows = slice(start := int(cache.position), start + len(compressed))
+        cache.entries[rows, :LATENT] = rms_norm(compressed[:, :LATENT], weights.latent_norm)
+        cache.entries[rows, LATENT:] = rotate(compressed[:, None, LATENT:CACHE_WIDTH], cache.rotations[rows])[:, 0]
+
     def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
+        self.append(compressed, weights, cache)
         start = int(cache.position)
         end = start + len(query)
         rotations = cache.rotations[start:end]
-        cache.entries[start:end, :LATENT] = rms_norm(compressed[:, :LATENT], weights.latent_norm)
-        cache.entries[start:end, LATENT:] = rotate(compressed[:, None, LATENT:CACHE_WIDTH], rotations)[:, 0]
         plain, turned = query.unflatten(1, (-1, HEAD + ROPE)).split([HEAD, ROPE], dim=-1)
         absorbed = torch.einsum("thk,hlk->thl", plain, weights.key_up.dequantize().view(-1, LATENT, HEAD))
         scores = torch.cat([absorbed, rotate(turned, rotations)], dim=-1) @ cache.entries[:end].T

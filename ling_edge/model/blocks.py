@@ -1,11 +1,12 @@
 """The three residual blocks that Ling's layers are made of. Each takes and returns the stream [T, D]."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ling_edge.kernels.interface import Backend, ExpertBank, KdaWeights, MlaWeights, Mlp, Router
+from ling_edge.kernels.interface import Backend, ExpertBank, KdaWeights, LatentCache, MlaWeights, Mlp, Router
 from ling_edge.model.loader import Loader
 from ling_edge.model.state import State
 
@@ -27,8 +28,15 @@ class Kda:
         projected = self.backend.linear(x, self.qkvfg, self.beta, self.norm)
         if not advance:
             state.uncommitted[self.layer] = projected
-        mixed = self.backend.kda(projected, self.weights, state.recurrent[self.layer], advance)
-        return self.backend.linear(mixed, self.output, residual=x)
+        recurrent = state.recurrent[self.layer]
+        mixed = [
+            self.backend.kda(rows, self.weights, recurrent, advance) for rows in state.pieces(self.layer, projected)
+        ]
+        if state.marks:
+            whole = x.new_empty(len(x), self.output.columns)
+            self.backend.enqueue(partial(torch.cat, mixed, out=whole))
+            mixed = [whole]
+        return self.backend.linear(mixed[0], self.output, residual=x)
 
     def commit(self, state: State, count: int) -> None:
         self.backend.kda(state.uncommitted[self.layer][:count], self.weights, state.recurrent[self.layer], True)
@@ -43,13 +51,22 @@ class Mla:
         self.weights = MlaWeights(load.norm("latent_norm"), load.matrix("key_up"), load.matrix("value_up"))
 
     def __call__(self, x: Tensor, state: State, advance: bool) -> Tensor:
+        return self.over(x, state.caches[self.layer])
+
+    def remember(self, x: Tensor, state: State) -> None:
+        """Only fills the cache."""
+        compressed = self.backend.linear(x, self.compress, norm=self.norm)
+        skipped = self.query.columns if self.query_norm else 0
+        self.backend.append(compressed[:, skipped:], self.weights, state.caches[self.layer])
+
+    def over(self, x: Tensor, cache: LatentCache) -> Tensor:
         if self.query_norm:
             joined, split = self.backend.linear(x, self.compress, norm=self.norm), self.query.columns
             query = self.backend.linear(joined[:, :split], self.query, norm=self.query_norm)
         else:
             joined, split = self.backend.linear(x, self.query, self.compress, self.norm), self.query.rows
             query = joined[:, :split]
-        mixed = self.backend.attend(query, joined[:, split:], self.weights, state.caches[self.layer])
+        mixed = self.backend.attend(query, joined[:, split:], self.weights, cache)
         return self.backend.linear(mixed, self.output, residual=x)
 
 

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,11 +10,14 @@ from ling_edge.format.weights import Weights
 from ling_edge.kernels.interface import Backend, ExpertBank
 from ling_edge.model.blocks import FeedForward, Kda, Mla
 from ling_edge.model.loader import Loader
+from ling_edge.model.mtp import Mtp
 from ling_edge.model.state import State
 from ling_edge.progress import Progress, no_progress
 
 if TYPE_CHECKING:
     from ling_edge.offload.experts import OffloadedExperts
+
+_BATCHED_TOKENS = 64
 
 
 def build_layer(
@@ -25,7 +29,7 @@ def build_layer(
 
 
 class Ling:
-    """The trunk of a Ling 3.0 model. It holds weights only; a `State` holds a sequence."""
+    """A Ling 3.0 model. It holds weights only; a `State` holds a sequence."""
 
     def __init__(
         self,
@@ -33,6 +37,7 @@ class Ling:
         backend: Backend,
         progress: Progress = no_progress,
         offload: "OffloadedExperts | None" = None,
+        mtp: bool = False,
     ) -> None:
         self.architecture, self.backend, self.offload = weights.architecture, backend, offload
         self.embedding = weights.tensors["embedding"]  # stays on the host: a token needs one row
@@ -43,6 +48,7 @@ class Ling:
         for layer in range(self.architecture.layers):
             self.layers.append(build_layer(weights, backend, layer, offload.banks.get(layer) if offload else None))
             progress("Loading layers", layer + 1, self.architecture.layers)
+        self.mtp = Mtp(weights, backend, self.norm) if mtp and self.architecture.mtp_layers else None
 
     @property
     def needs_host(self) -> bool:
@@ -59,10 +65,10 @@ class Ling:
         if self.offload:
             self.offload.settle()
 
-    def embed_on_device(self, token: Tensor) -> Tensor:
+    def embed_on_device(self, tokens: Tensor) -> Tensor:
         if self._embedding_in_reach:
-            return self.backend.embed(self.embedding, token)
-        return self.embed(token.tolist()).to(self.backend.device)
+            return self.backend.embed(self.embedding, tokens)
+        return self.embed(tokens.tolist()).to(self.backend.device)
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         """[T, D], on the host."""
@@ -70,17 +76,24 @@ class Ling:
 
     def forward(self, x: Tensor, state: State, advance: bool = True) -> Tensor:
         """From embeddings to the last layer's stream. Without `advance` the pass is tentative: see `commit`."""
-        for attention, feed_forward in self.layers:
-            x = feed_forward(attention(x, state, advance))
-        if advance:
-            self.backend.enqueue(partial(state.position.add_, len(x)))
-        return x
+        stream = x
+        # A long pass goes layer by layer, so that Ctrl-C can stop it.
+        with self.backend.batch() if len(x) <= _BATCHED_TOKENS else nullcontext():
+            for attention, feed_forward in self.layers:
+                stream = feed_forward(attention(stream, state, advance))
+            if self.mtp and state.mtp:
+                self.mtp.remember(x, stream, state, advance)
+            if advance:
+                self.backend.enqueue(partial(state.position.add_, len(x)))
+        return stream
 
     def commit(self, state: State, count: int) -> None:
         """Advances the state over the first `count` tokens of the last tentative pass."""
         for attention, _ in self.layers:
             if isinstance(attention, Kda):
                 attention.commit(state, count)
+        if self.mtp and state.mtp:
+            self.mtp.commit(state, count)
         self.backend.enqueue(partial(state.position.add_, count))
 
     def logits(self, stream: Tensor) -> Tensor:

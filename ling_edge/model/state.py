@@ -1,64 +1,62 @@
 """What the model remembers of one sequence: a recurrent state per KDA layer and a latent cache per MLA layer."""
 
+import math
+from collections.abc import Iterator
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from ling_edge.format.architecture import HEAD, ROPE, TAPS, Architecture
-from ling_edge.kernels.interface import CACHE_STEP, CACHE_WIDTH, Backend, KdaState, LatentCache
-
-Snapshot = list[Tensor]
-
-
-def rotation_table(capacity: int, theta: float) -> Tensor:
-    """[capacity, 32, 2]. Angles are float32 products, as in training: exact ones differ at long positions."""
-    frequencies = 1.0 / theta ** (torch.arange(0, ROPE, 2, dtype=torch.float32) / ROPE)
-    angles = torch.arange(capacity, dtype=torch.float32)[:, None] * frequencies
-    return torch.stack([angles.cos(), angles.sin()], dim=-1)
+from ling_edge.format.architecture import HEAD, TAPS, Architecture
+from ling_edge.format.rope import rotation_table
+from ling_edge.kernels.interface import CACHE_STEP, CACHE_WIDTH, DECODE_TOKENS, Backend, KdaState, LatentCache
 
 
 class State:
-    def __init__(self, architecture: Architecture, backend: Backend, capacity: int = 1) -> None:
-        self._architecture, self._backend = architecture, backend
-        heads, device = architecture.heads, backend.device
-        self.position = torch.zeros(1, dtype=torch.int32, device=device)
+    def __init__(self, architecture: Architecture, backend: Backend, capacity: int = 1, mtp: bool = False) -> None:
+        self._architecture, self._backend, self.mtp = architecture, backend, mtp
+        heads, layers = architecture.heads, range(architecture.layers + mtp)
+        self.position = torch.zeros(1, dtype=torch.int32, device=backend.device)
+        self._cached_layers = list(filter(architecture.is_mla, layers))
+        window, memory = (TAPS - 1, 3 * heads * HEAD), (heads, HEAD, HEAD)
+        sizes = {layer: math.prod(window) + math.prod(memory) for layer in layers if not architecture.is_mla(layer)}
+        self._sizes = sizes | ({architecture.layers: architecture.hidden} if mtp else {})
+        self.carried = torch.zeros(sum(self._sizes.values()), device=backend.device)  # all that a token overwrites
+        self.by_layer = self._split(self.carried)  # the MTP layer's is the last token's stream
         self.recurrent = {
-            layer: KdaState(
-                torch.zeros(TAPS - 1, 3 * heads * HEAD, device=device), torch.zeros(heads, HEAD, HEAD, device=device)
-            )
-            for layer in range(architecture.layers)
-            if not architecture.is_mla(layer)
+            layer: KdaState(flat[: math.prod(window)].view(window), flat[math.prod(window) :].view(memory))
+            for layer, flat in self.by_layer.items()
+            if layer in sizes
         }
-        self.uncommitted: dict[int, Tensor] = {}  # each KDA layer's inputs in the last tentative pass
+        self.marks: dict[int, Tensor] = {}  # the next pass copies `carried` into these after that many of its tokens
+        self.uncommitted: dict[int, Tensor] = {}  # what would have advanced each layer in the last tentative pass
         self.caches: dict[int, LatentCache] = {}
         self.capacity = 0
         self.reserve(capacity)
 
     def reserve(self, length: int) -> None:
-        """Makes room for `length` tokens. Caches that must grow at least double, and their addresses change."""
+        """Makes room for `length` tokens. Caches that must grow do so by half at least, and their addresses change."""
         if length <= self.capacity:
             return
         architecture, backend = self._architecture, self._backend
-        capacity = max(length + -length % CACHE_STEP, 2 * self.capacity)
-        rotations = rotation_table(capacity, architecture.rope_theta).to(backend.device)
-        caches = {}
-        for layer in filter(architecture.is_mla, range(architecture.layers)):
-            entries = torch.empty(capacity, CACHE_WIDTH, dtype=backend.cache_dtype, device=backend.device)
+        rows = max(length, self.capacity * 3 // 2) + DECODE_TOKENS  # a tile may read a little past the last token
+        rows += -rows % CACHE_STEP
+        rotations = rotation_table(rows, architecture.rope_theta, architecture.yarn).to(backend.device)
+        for layer in self._cached_layers:
+            entries = torch.empty(rows, CACHE_WIDTH, dtype=backend.cache_dtype, device=backend.device)
             if layer in self.caches:
-                entries[: self.capacity] = self.caches[layer].entries
-            caches[layer] = LatentCache(entries, rotations, self.position)
-        self.caches, self.capacity = caches, capacity
+                entries[: self.capacity] = self.caches[layer].entries[: self.capacity]
+            self.caches[layer] = LatentCache(entries, rotations, self.position)
+        self.capacity = rows - DECODE_TOKENS
 
-    def reset(self) -> None:
-        for tensor in self._overwritten():
-            tensor.zero_()
+    def pieces(self, layer: int, x: Tensor) -> Iterator[Tensor]:
+        """The rows of x, cut at the marks. The layer must take each piece in before it asks for the next."""
+        start = 0
+        for end, copy in self.marks.items():
+            yield x[start:end]
+            self._backend.enqueue(partial(self._split(copy)[layer].copy_, self.by_layer[layer]))
+            start = end
+        yield x[start:]
 
-    def snapshot(self) -> Snapshot:
-        """Valid until the state is reset: latent caches only grow at their end, so they are not copied."""
-        return [tensor.clone() for tensor in self._overwritten()]
-
-    def restore(self, snapshot: Snapshot) -> None:
-        for tensor, saved in zip(self._overwritten(), snapshot, strict=True):
-            tensor.copy_(saved)
-
-    def _overwritten(self) -> list[Tensor]:
-        return [self.position, *(tensor for state in self.recurrent.values() for tensor in state)]
+    def _split(self, carried: Tensor) -> dict[int, Tensor]:
+        return dict(zip(self._sizes, carried.split(list(self._sizes.values())), strict=True))

@@ -21,8 +21,14 @@ def context_bytes(a: Architecture, context: int) -> int:
     return round(_ALLOCATOR * (context + CACHE_STEP) * (2 * CACHE_WIDTH * mla_layers + 4 * ROPE + 8))
 
 
+def mtp_bytes(weights: Weights, context: int) -> int:
+    """Its weights, experts included, and its latent cache."""
+    stored = sum(map(weights.size, weights.mtp_tensors()))
+    return round(_ALLOCATOR * (stored + 2 * CACHE_WIDTH * (context + CACHE_STEP))) if stored else 0
+
+
 def recurrent_bytes(a: Architecture) -> int:
-    """KDA's state four times over: the live one, a snapshot, its successor, and that of a call to `logits`."""
+    """KDA's state four times over: the live one and three snapshots on their way to the host."""
     kda_layers = a.layers - sum(map(a.is_mla, range(a.layers)))
     return 4 * 4 * kda_layers * a.heads * HEAD * (HEAD + 3 * (TAPS - 1))
 

@@ -74,6 +74,7 @@ class Plan:
     working_bytes: int
     embedding_bytes: int  # pinned
     shares: tuple[Share, ...]
+    mtp_bytes: int = 0  # where the MTP layer runs
 
     @property
     def experts(self) -> int:
@@ -101,7 +102,8 @@ class Plan:
 
     @property
     def gpu_bytes(self) -> int:
-        return footprint.RUNTIME_BYTES + self.dense_bytes + self.state_bytes + self.working_bytes + self.expert_bytes
+        weights = self.dense_bytes + self.expert_bytes + self.mtp_bytes
+        return footprint.RUNTIME_BYTES + weights + self.state_bytes + self.working_bytes
 
     @property
     def pinned_bytes(self) -> int:
@@ -123,8 +125,8 @@ class Plan:
 
 
 def checked_context(architecture: Architecture, context: int | None) -> int:
-    if context is not None and not (isinstance(context, int) and 2 <= context <= architecture.context):
-        raise LingEdgeError(f"The context must be from 2 to {architecture.context:,} tokens, not {context!r}.")
+    if context is not None and not (isinstance(context, int) and 2 <= context <= architecture.longest_context):
+        raise LingEdgeError(f"The context must be from 2 to {architecture.longest_context:,} tokens, not {context!r}.")
     return context or architecture.context
 
 
@@ -135,7 +137,10 @@ def make_plan(weights: Weights, memory: Memory, context: int | None = None) -> P
         contexts.append(contexts[-1] // 2)
     whole = (_sized(weights, length, chunk).caching(1) for length in contexts for chunk in _CHUNKS[1:])
     plan = next((plan for plan in whole if plan.gpu_bytes <= memory.gpu), None)
-    if plan is None:
+    if plan:  # where experts are offloaded, checking the MTP layer's guesses would multiply the misses
+        drafting = replace(plan, mtp_bytes=footprint.mtp_bytes(weights, plan.context))
+        plan = drafting if drafting.gpu_bytes <= memory.gpu else plan
+    else:
         cheap = [n for n in contexts if footprint.context_bytes(weights.architecture, n) <= _CONTEXT_SHARE * memory.gpu]
         plans = [_pinning(each, memory) for n in cheap or contexts[-1:] for each in _offloading(weights, memory.gpu, n)]
         if not plans:

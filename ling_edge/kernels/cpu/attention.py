@@ -27,29 +27,26 @@ def _rotate(source: Floats, rotations: Floats, target: Floats) -> None:
         target[2 * pair], target[2 * pair + 1] = even * cos - odd * sin, odd * cos + even * sin
 
 
-@kernel("f4[:, :], f4[:, :], f4[:], f8, f4[:, :], f4[:, :, :], i4[:], f4[:, :], f4[:, :]")
+@kernel("f4[:, :], f4[:], f8, f4[:, :], f4[:, :, :], i4[:]")
 def append(
-    token: int,
-    query: Floats,
-    compressed: Floats,
-    weight: Floats,
-    epsilon: float,
-    entries: Floats,
-    rotations: Floats,
-    position: Ints,
-    plain: Floats,
-    absorbed: Floats,
+    token: int, compressed: Floats, weight: Floats, epsilon: float, entries: Floats, rotations: Floats, position: Ints
 ) -> None:
-    """Also splits the queries, into `plain` [T H, 128] and, rotated, the ends of `absorbed` [T H, 576]."""
-    place, heads = position[0] + token, query.shape[1] // (HEAD + ROPE)
-    factor = inverse_rms(compressed[token, :LATENT], epsilon)
+    place, factor = position[0] + token, inverse_rms(compressed[token, :LATENT], epsilon)
     for column in range(0, LATENT, 64):
         store(entries, (place, column), load(compressed, (token, column), 64) * factor * load(weight, column, 64))
     _rotate(compressed[token, LATENT:], rotations[place], entries[place, LATENT:])
+
+
+@kernel("f4[:, :], f4[:, :, :], i4[:], f4[:, :], f4[:, :]")
+def split_queries(
+    token: int, query: Floats, rotations: Floats, position: Ints, plain: Floats, absorbed: Floats
+) -> None:
+    """Into `plain` [T H, 128] and, rotated, the ends of `absorbed` [T H, 576]."""
+    heads = query.shape[1] // (HEAD + ROPE)
     for head in range(heads):
         row, start = token * heads + head, head * (HEAD + ROPE)
         store(plain, (row, 0), load(query, (token, start), HEAD))
-        _rotate(query[token, start + HEAD :], rotations[place], absorbed[row, LATENT:])
+        _rotate(query[token, start + HEAD :], rotations[position[0] + token], absorbed[row, LATENT:])
 
 
 @inline
@@ -79,10 +76,8 @@ def _mix(shares: Floats, heads: int, block: Floats, count: int, coming: Floats, 
                 prefetch(coming, (0, fetched))
                 prefetch(coming, (0, fetched + pace // 2))
                 a, b = fma(latent, load(shares, (row, head), 1), a), fma(latent, load(shares, (row, head + 1), 1), b)
-                c, d = (
-                    fma(latent, load(shares, (row, head + 2), 1), c),
-                    fma(latent, load(shares, (row, head + 3), 1), d),
-                )
+                c = fma(latent, load(shares, (row, head + 2), 1), c)
+                d = fma(latent, load(shares, (row, head + 3), 1), d)
                 fetched += pace
             for offset, sums in enumerate((a, b, c, d)):
                 place = head + offset, column

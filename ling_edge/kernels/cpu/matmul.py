@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from ling_edge.format.schemes import SCHEMES, TILE
+from ling_edge.format.schemes import TILE
 from ling_edge.kernels.cpu.compilation import Bytes, Floats, Ints, kernel, scratch
-from ling_edge.kernels.cpu.tile import MOST_TOKENS, TILE_ROWS, multiply_tile
-from ling_edge.kernels.cpu.vector import address, inline, load, store
+from ling_edge.kernels.cpu.operand import GROUP
+from ling_edge.kernels.cpu.tile import FETCHES, MOST_TOKENS, TILE_ROWS, multiply_tile
+from ling_edge.kernels.cpu.vector import address, inline, load, prefetch, store
 
 JOB_ROWS = 64  # so that they stay in the second-level cache
-_BITS = np.array([scheme.bits for scheme in SCHEMES])
 
 
 @kernel("i4[:, :], i4[:], i8[:], i8[:, :], i8[:], i8[:]")
@@ -67,15 +67,17 @@ def multiply(
     first, end, column = jobs[task // blocks, 1], jobs[task // blocks, 2], task % blocks * TILE_ROWS
     tiles, rows = _tiles(matrices, jobs, task, blocks), scratch(np.int64, MOST_TOKENS, 2)
     # The next task's weights are fetched in order, at an even pace over all of this one's passes.
-    coming, lines = tiles if last else _tiles(matrices, jobs, task + 1, blocks), columns * _BITS[scheme] // 32
-    stride = 0 if last else -(-matrices.shape[2] // (lines * max((end - first) // MOST_TOKENS, 1)))
+    coming, fetches = tiles if last else _tiles(matrices, jobs, task + 1, blocks), columns // GROUP * FETCHES[scheme]
+    stride = 0 if last else -(-matrices.shape[2] // (fetches * max((end - first) // MOST_TOKENS, 1)))
     while first < end:
         tokens = _most_tokens(end - first)
         for token in range(tokens):
             row = order[first + token]
             rows[token, 0], rows[token, 1] = address(operand, (row // share, 0)), address(out, (row, column))
+            for line in range(0, TILE_ROWS, TILE):
+                prefetch(out, (row, column + line))
         multiply_tile(scheme, tiles, columns, tokens, address(rows, (0, 0)), coming, stride)
         for row in order[first : first + tokens] if len(residual) else order[:0]:
             store(out, (row, column), load(out, (row, column), TILE_ROWS) + load(residual, (row, column), TILE_ROWS))
         first += tokens
-        coming, stride = coming + stride * lines * TILE_ROWS // TILE, stride if end - first >= MOST_TOKENS else 0
+        coming, stride = coming + stride * fetches * TILE_ROWS // TILE, stride if end - first >= MOST_TOKENS else 0

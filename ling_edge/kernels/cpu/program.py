@@ -14,13 +14,15 @@ from ling_edge.kernels.cpu import scheduler
 from ling_edge.kernels.cpu.compilation import Bytes, Step
 
 _LINE = 64  # bytes
+_NUMPY_TYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int64: np.int64}
 
 
 class Program:
     def __init__(self) -> None:
         self._words: list[int] = []
         self._parts: list[Callable[[], object]] = []
-        self._counts: list[Tensor] = []
+        self._held: list[Tensor] = []
+        self._loans: dict[int, object] = {}
         self._free: dict[int, list[Bytes]] = defaultdict(list)  # by size
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -30,19 +32,21 @@ class Program:
         if not free:
             memory = np.empty(size + _LINE, np.uint8)
             free.append(memory[-memory.ctypes.data % _LINE :])
-        lent = (memory := free.pop())[:needed]
-        weakref.finalize(lent, free.append, memory).atexit = False
-        return torch.from_numpy(lent).view(dtype).view(shape)
+        lent = np.ndarray(shape, _NUMPY_TYPES[dtype], memory := free.pop())
+        # The tensor and its views keep `lent` alive.
+        self._loans[id(memory)] = weakref.ref(lent, lambda _: free.append(memory))
+        return torch.from_numpy(lent)
 
-    def count(self) -> Tensor:
-        """For a step's `times`. It is never used again, since a late thread may still read it."""
-        self._counts.append(torch.zeros(1, dtype=torch.int64))
-        return self._counts[-1]
+    def hold(self, tensor: Tensor) -> Tensor:
+        """Keeps it from being freed or used again for as long as the steps are kept."""
+        self._held.append(tensor)
+        return tensor
 
     def stage(self, *steps: Step) -> None:
         """Steps that may run side by side, after all earlier ones."""
         for step in steps:
-            times = 0 if step.times is None else step.times.data_ptr()
+            # A thread that is late may still read the count of a stage that is over.
+            times = 0 if step.times is None else self.hold(step.times).data_ptr()
             self._words += scheduler.HEADER + len(step.words), step is steps[-1], step.entry, step.tasks, times
             self._words += step.words
 
@@ -57,7 +61,7 @@ class Program:
             part()
 
     def clear(self) -> None:
-        self._words, self._parts, self._counts = [], [], []
+        self._words, self._parts, self._held = [], [], []
 
     def _close(self) -> None:
         if self._words:

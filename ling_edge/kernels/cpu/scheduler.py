@@ -4,6 +4,7 @@ Each thread owns an unbroken share of a step's tasks, so that it streams through
 its own is done. Threads wait for tasks, never for each other, so one that starts late or not at all holds nothing up.
 """
 
+import sys
 from typing import Any
 
 import numba
@@ -18,8 +19,10 @@ from ling_edge.kernels.cpu.isa import emit_pause
 from ling_edge.kernels.cpu.vector import INT64, address, inline, intrinsic, njit
 
 THREADS = min(thread_count(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+if sys.platform == "linux":  # where Numba then finds torch's own OpenMP pool, so that no idle thread spins beside it
+    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
 numba.set_num_threads(THREADS)
-torch.set_num_threads(THREADS)  # the two can share one OpenMP pool, which Numba resizes as it starts
+torch.set_num_threads(THREADS)
 
 # A step's words: how many it has, whether it ends a stage, its kernel, its tasks, and where their multiplier lies.
 _LENGTH, _ENDS_STAGE, _ENTRY, _TASKS, _TIMES, HEADER = range(6)

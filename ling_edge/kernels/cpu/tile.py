@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
@@ -23,6 +24,8 @@ from ling_edge.kernels.cpu.vector import FLOAT, INT16, INT32, INT64, broadcast, 
 
 TILE_ROWS, MOST_TOKENS = ISA.lanes * ISA.vectors, ISA.token_counts[0]
 LINE = 4 * TILE  # bytes: one word of each row of a tile, and a cache line
+# For each GROUP columns: one with every line of codes, and one with every reading of the first side.
+FETCHES = np.array([GROUP * s.bits // 32 + (GROUP // RUN if s.bits == 4 else len(s.sides)) for s in SCHEMES])
 
 _WORDS, _FLOATS = ir.VectorType(INT32, ISA.lanes), ir.VectorType(FLOAT, ISA.lanes)
 _OCTETS = vector.INT8.as_pointer()
@@ -71,13 +74,16 @@ class _Emitter:
         with cgutils.for_range(self.builder, count) as loop:
             yield loop.index
 
+    def fetch(self) -> None:
+        """One stream through the tiles to come is faster than one for each."""
+        for variable, stride in [self.coming] * (TILE_ROWS // TILE) if self.coming else ():
+            address = self.builder.load(variable)
+            vector.emit_prefetch(self.builder, address)
+            self.builder.store(self.builder.gep(address, [stride]), variable)
+
     def words(self, first_line: ir.Value, line: int) -> list[ir.Value]:
         """One word of each row, per vector of rows."""
-        for _ in range(TILE_ROWS // TILE) if self.coming else ():
-            assert self.coming
-            address = self.builder.load(self.coming[0])
-            vector.emit_prefetch(self.builder, address)
-            self.builder.store(self.builder.gep(address, [self.coming[1]]), self.coming[0])
+        self.fetch()
         return [
             self.read(self.at(tile, first_line, LINE), line * LINE + 4 * (number * ISA.lanes % TILE), _WORDS)
             for number, tile in enumerate(self.tiles)
@@ -87,6 +93,8 @@ class _Emitter:
         """One group's entries, per vector of rows: floats, or the bits of int16."""
         builder, dtype, vectors = self.builder, self.scheme.sides[side].dtype, []
         kind = _FLOATS if dtype.itemsize == 4 else ir.VectorType(INT16, ISA.lanes)
+        if side == 0:
+            self.fetch()
         for number, tile in enumerate(self.tiles):
             start = self.at(builder.gep(tile, [self.side_offset(side)]), group, TILE * dtype.itemsize)
             values = self.read(start, dtype.itemsize * (number * ISA.lanes % TILE), kind)
@@ -243,7 +251,7 @@ def multiply_tile(
     """Multiplies the TILE_ROWS rows at the address `tiles` by `tokens` tokens, one of ISA.token_counts.
 
     `scheme` indexes SCHEMES. `rows` is the address of int64 [tokens, 2]: the addresses of each operand and result.
-    With each line of codes that it reads, it prefetches `stride` bytes further on from `coming`.
+    It prefetches from the tiles at `coming`, FETCHES times a group and tile, `stride` bytes apart.
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:

@@ -115,8 +115,7 @@ def load_rows(typing: Any, array: Any, index: Any, rows: Any, lanes: Any) -> Any
 
 
 def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
-    """Into the second-level cache, which holds far more than the first and keeps more requests in flight."""
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(2), INT32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))
 
 
 @intrinsic

@@ -1,5 +1,6 @@
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,7 @@ def _padded_rows(matrix: Matrix) -> int:
 class CudaBackend:
     cache_dtype = torch.float16
     prefill_chunk = 4096
+    batch = nullcontext
 
     def __init__(self, device: torch.device, tuning: Tuning | None = None) -> None:
         self.device, self.tuning = device, tuning or Tuning()
@@ -113,6 +115,9 @@ class CudaBackend:
                 self._matmul(operand, extra, out[:, matrix.rows :], self.tuning.matmul)
         return out[:, : matrix.rows + (extra.rows if extra else 0)]
 
+    def score(self, x: Tensor, head: Matrix, norm: Norm, how: Draw) -> Tensor:
+        return self.linear(x, head, norm=norm)
+
     def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
         (tokens, hidden), count = x.shape, router.experts_per_token
         logits, inputs, strip = self.empty(tokens, _padded_rows(router.matrix)), None, math.gcd(hidden, _STRIP)
@@ -160,11 +165,16 @@ class CudaBackend:
         self.launch(kda.finish_chunks, (chunks, heads), *source, *weights.norm, *target)
         return out
 
+    def append(self, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> None:
+        self.launch(
+            attention.append, (len(compressed),), compressed, compressed.stride(0), *weights.latent_norm, *cache
+        )
+
     def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
         tokens, heads, source = len(query), query.shape[1] // (HEAD + ROPE), (compressed, compressed.stride(0))
         settings = self.tuning.decode_attention if tokens <= DECODE_TOKENS else self.tuning.prefill_attention
         rows, splits = tokens * heads, settings["SPLITS"]
-        self.launch(attention.append, (tokens,), *source, *weights.latent_norm, *cache)
+        self.append(compressed, weights, cache)
         absorbed = self._per_head(query.unflatten(1, (heads, -1))[..., :HEAD], weights.key_up)
         partials = self.empty(rows, splits, LATENT), self.empty(rows, splits)
         grid = cdiv(rows, settings["ROWS"]), splits

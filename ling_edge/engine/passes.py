@@ -1,0 +1,113 @@
+"""The passes that decoding is made of. Each is recorded on its first use and replayed after that."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ling_edge.engine.sampling import Sampler
+from ling_edge.kernels.interface import DECODE_TOKENS
+from ling_edge.model.ling import Ling
+from ling_edge.model.state import State
+
+Result = TypeVar("Result")
+
+
+class Scored(NamedTuple):
+    """Valid until the next pass."""
+
+    logits: Tensor
+    drawn: list[Tensor]  # a token for each row, unless the pass was exact
+    uncommitted: dict[int, Tensor]
+    key: Hashable
+
+
+class Passes:
+    def __init__(self, model: Ling, state: State, sampler: Sampler) -> None:
+        self._model, self._state, self._sampler, device = model, state, sampler, model.backend.device
+        self.tokens = torch.zeros(DECODE_TOKENS, dtype=torch.int64, device=device)  # the inputs
+        self._positions = torch.zeros(DECODE_TOKENS, 4, dtype=torch.int32, device=device)[:, :1]  # 16 bytes apart
+        self._offsets = torch.arange(1, DECODE_TOKENS + 1, dtype=torch.int32, device=device)[:, None]
+        self._recorded: dict[Hashable, tuple[Callable[[], object], list[Any]]] = {}
+        self._capacity = state.capacity
+        self.recordings = 0  # a pass during which this changes says nothing about speed
+
+    def step(self, advance: bool = True) -> None:
+        """From the first of `tokens` to the one that is drawn after it, which takes its place."""
+        logits = self._score(1, advance, exact=False)
+        drawn = self._model.backend.draw(logits[0], self._sampler.how, self._state.position)
+        if advance:
+            self._model.backend.enqueue(partial(self.tokens[:1].copy_, drawn))
+
+    def replay_step(self) -> None:
+        self._run(("step", self._sampler.how.width), self.step, partial(self.step, advance=False))
+
+    def score(self, tokens: Sequence[int], exact: bool) -> Scored:
+        """One token advances the state. Several wait for `commit`. Without `exact`, it draws as well."""
+        count, key = len(tokens), ("score", len(tokens), exact, self._sampler.how.width)
+        self.tokens[:count] = torch.tensor(tokens)
+
+        def work(advance: bool) -> Scored:
+            self._place_draws()
+            logits, draw = self._score(count, advance, exact), partial(self._model.backend.draw, how=self._sampler.how)
+            drawn = [] if exact else [draw(row, position=self._positions[n]) for n, row in enumerate(logits)]
+            return Scored(logits, drawn, dict(self._state.uncommitted), key)
+
+        return self._run(key, partial(work, count == 1), partial(work, False))
+
+    def commit(self, scored: Scored, count: int) -> None:
+        self._state.uncommitted = dict(scored.uncommitted)
+        self._run(("commit", scored.key, count), partial(self._model.commit, self._state, count))
+
+    def logits(self, stream: Tensor, exact: bool) -> Tensor:
+        """Without `exact`, they serve only a draw under the sampler's present bias."""
+        model = self._model
+        return model.logits(stream) if exact else model.backend.score(stream, model.head, model.norm, self._sampler.how)
+
+    def draw(self, logits: Tensor, position: int) -> int:
+        return int(self._model.backend.draw(logits, self._sampler.how, self._positions[0].fill_(position)))
+
+    def guess(self, last: int, count: int) -> list[int]:
+        """The MTP layer's tokens after `last`, drawn with the random numbers that the model's own will be."""
+        model, state, how = self._model, self._state, self._sampler.how
+
+        def work() -> None:
+            assert model.mtp
+            self._place_draws()
+            stream = None
+            for depth in range(count):
+                stream = model.mtp.guess(model.embed_on_device(self.tokens[depth : depth + 1]), stream, state, depth)
+                logits = model.backend.score(stream, model.head, model.mtp.norm, how)
+                drawn = model.backend.draw(logits[0], how, self._positions[depth])
+                model.backend.enqueue(partial(self.tokens[depth + 1 : depth + 2].copy_, drawn))
+
+        self.tokens[0] = last
+        self._run(("guess", count, how.width), work, work)
+        return [max(token, 0) for token in self.tokens[1 : count + 1].tolist()]
+
+    def _place_draws(self) -> None:
+        self._model.backend.enqueue(partial(torch.add, self._state.position, self._offsets, out=self._positions))
+
+    def _score(self, count: int, advance: bool, exact: bool) -> Tensor:
+        model = self._model
+        stream = model.forward(model.embed_on_device(self.tokens[:count]), self._state, advance)
+        return self.logits(stream, exact)
+
+    def _run(self, key: Hashable, work: Callable[[], Result], rehearse: Callable[[], object] = tuple) -> Result:
+        """`rehearse` launches the same kernels without changing the state: a GPU cannot compile as it records."""
+        if self._model.needs_host:
+            return work()
+        if self._capacity != self._state.capacity:  # the caches have moved
+            self._recorded, self._capacity = {}, self._state.capacity
+        self._model.settle()
+        if key not in self._recorded:
+            if self.tokens.is_cuda:
+                rehearse()
+            result: list[Any] = [None]
+            self._recorded[key] = self._model.backend.record(lambda: result.__setitem__(0, work())), result
+            self.recordings += 1
+        replay, result = self._recorded[key]
+        replay()
+        return result[0]

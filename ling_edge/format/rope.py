@@ -1,0 +1,31 @@
+"""MLA's rotary positions, and YaRN, which stretches them over a longer context."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+ROPE = 64
+
+
+class Yarn(NamedTuple):
+    factor: float
+    trained: int  # the context before stretching
+    fast_turns: float = 32.0  # a pair that turns more often in that context is left alone
+    slow_turns: float = 1.0  # and one that turns less often is slowed by the whole factor
+    gain: float | None = None  # on the cosines and sines
+
+
+def rotation_table(capacity: int, theta: float, yarn: Yarn | None = None) -> Tensor:
+    """[capacity, 32, 2]. Angles are float32 products, as in training: exact ones differ at long positions."""
+    periods, gain = theta ** (torch.arange(0, ROPE, 2, dtype=torch.float32) / ROPE), 1.0
+    frequencies = 1.0 / periods
+    if yarn:
+        fast, slow = (ROPE / 2 * math.log(yarn.trained / (2 * math.pi * turns), theta) for turns in yarn[2:4] if turns)
+        first, last = max(math.floor(fast), 0), min(math.ceil(slow), ROPE - 1)
+        kept = 1 - ((torch.arange(ROPE // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)
+        frequencies = 1.0 / (yarn.factor * periods) * (1 - kept) + frequencies * kept
+        gain = yarn.gain or 1 + 0.1 * math.log(yarn.factor)
+    angles = torch.arange(capacity, dtype=torch.float32)[:, None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()], dim=-1) * gain

@@ -1,0 +1,75 @@
+"""Which rows of a result go through which matrix of a stack: the matrix product as the backend asks for it."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ling_edge.format.schemes import SCHEMES, TILE, Matrix, Scheme
+from ling_edge.kernels.cpu import matmul
+from ling_edge.kernels.cpu.compilation import Step
+from ling_edge.kernels.cpu.program import Program
+from ling_edge.kernels.cpu.tile import TILE_ROWS
+from ling_edge.kernels.interface import ExpertBank, Routes
+
+_SCHEME_NUMBERS = {scheme.code: number for number, scheme in enumerate(SCHEMES)}
+
+
+class Stack(NamedTuple):
+    """Matrices of one shape."""
+
+    tiles: Tensor  # uint8 [matrices, tiles, tile bytes]
+    scheme: Scheme
+    rows: int  # of each, with their padding
+    columns: int
+
+    @classmethod
+    def of(cls, matrix: Matrix, blocks: int = 1) -> "Stack":
+        tiles = matrix.tiles.view(blocks, -1, matrix.tiles.shape[1])
+        return cls(tiles, matrix.scheme, tiles.shape[1] * TILE, matrix.columns)
+
+
+def expert_stacks(bank: ExpertBank) -> tuple[Stack, Stack]:
+    """gate_up and down, by slot."""
+    pool, layout = bank.pool, bank.layout
+
+    def stack(offset: int, rows: int, columns: int) -> Stack:
+        shape = layout.scheme.packed_shape(rows, columns)
+        tiles = pool.as_strided((len(pool), *shape), (pool.stride(0), shape[1], 1), pool.storage_offset() + offset)
+        return Stack(tiles, layout.scheme, rows, columns)
+
+    return stack(0, 2 * layout.width, layout.hidden), stack(layout.down_offset, layout.hidden, layout.width)
+
+
+class Jobs(NamedTuple):
+    table: Tensor  # int64 [jobs, 3]: a matrix, and its start and end in `order`
+    order: Tensor  # int64: rows of the result
+    total: Tensor  # int64 [1]: how much of the table is used
+    steps: tuple[Step, ...] = ()  # that must fill those in first
+
+    @classmethod
+    def empty(cls, program: Program, jobs: int, rows: int) -> "Jobs":
+        return cls(*(program.empty(*shape, dtype=torch.int64) for shape in ((jobs, 3), (rows,), (1,))))
+
+    def multiply(self, stack: Stack, x: Tensor, out: Tensor, residual: Tensor | None = None) -> Step:
+        matrices = stack.tiles, _SCHEME_NUMBERS[stack.scheme.code], stack.columns
+        step = matmul.multiply(stack.rows // TILE_ROWS, *matrices, self.table, self.order, x, residual, out)
+        return step._replace(times=self.total)
+
+
+def _arranged(program: Program, rows: int, matrices: int, *choice: Tensor | None) -> Jobs:
+    jobs = Jobs.empty(program, matrices + rows // matmul.JOB_ROWS, rows)
+    return jobs._replace(steps=(matmul.arrange(1, *choice, program.empty(matrices, dtype=torch.int64), *jobs[:3]),))
+
+
+def jobs_by_route(program: Program, routes: Routes) -> Jobs:
+    return _arranged(program, routes.experts.numel(), len(routes.bank.slots), routes.experts, routes.bank.slots)
+
+
+@functools.lru_cache(maxsize=32)
+def jobs_in_turn(rows: int, matrices: int) -> Jobs:
+    jobs = _arranged(program := Program(), rows, matrices, None, None)
+    program.stage(*jobs.steps)
+    program.run()
+    return jobs._replace(steps=())

@@ -1,0 +1,63 @@
+"""The multi-token prediction layer: from a position's stream and the next token, it guesses the one after that."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from ling_edge.format.weights import Weights
+from ling_edge.kernels.interface import Backend, LatentCache, Norm
+from ling_edge.model.blocks import FeedForward, Mla
+from ling_edge.model.loader import Loader
+from ling_edge.model.state import State
+
+
+class Mtp:
+    """Row p of its cache comes from token p and the stream before it, so row 0 means nothing and is never read."""
+
+    def __init__(self, weights: Weights, backend: Backend, trunk_norm: Norm) -> None:
+        self.backend, self.layer, self._trunk_norm = backend, weights.architecture.layers, trunk_norm
+        load = Loader(weights, backend.device, f"layers.{self.layer}.")
+        self.attention, self.feed_forward = Mla(backend, load, self.layer), FeedForward(backend, load, self.layer)
+        self._token_norm, self._stream_norm, self.norm = map(load.norm, ("enorm", "hnorm", "final_layernorm"))
+        self._projection = load.matrix("eh_proj")
+
+    def remember(self, embedded: Tensor, stream: Tensor, state: State, advance: bool) -> None:
+        """Keeps its cache level with the trunk's, from a pass's input and output."""
+        x = self._join(embedded, [state.by_layer[self.layer][None], stream[:-1]], self._trunk_norm)
+        self.attention.remember(x, state)
+        if advance:
+            for piece in state.pieces(self.layer, stream):
+                self.backend.enqueue(partial(state.by_layer[self.layer].copy_, piece[-1]))
+        else:
+            state.uncommitted[self.layer] = stream
+
+    def commit(self, state: State, count: int) -> None:
+        self.backend.enqueue(partial(state.by_layer[self.layer].copy_, state.uncommitted[self.layer][count - 1]))
+
+    def guess(self, embedded: Tensor, previous: Tensor | None, state: State, depth: int) -> Tensor:
+        """The stream [1, D] for the token after `embedded`, which lies `depth` tokens beyond those of the state.
+
+        `previous` is what this gave for the depth before. The head takes the result through `norm`.
+        """
+        entries, rotations, _ = state.caches[self.layer]
+        cache = LatentCache(entries[1:], rotations[1:], torch.empty_like(state.position))
+        self.backend.enqueue(partial(torch.add, state.position, depth - 1, out=cache.position))
+        stream, norm = (
+            (state.by_layer[self.layer][None], self._trunk_norm) if previous is None else (previous, self.norm)
+        )
+        return self.feed_forward(self.attention.over(self._join(embedded, [stream], norm), cache))
+
+    def _join(self, embedded: Tensor, streams: list[Tensor], norm: Norm) -> Tensor:
+        joined = embedded.new_empty(len(embedded), 2 * embedded.shape[1])
+
+        def normed(x: Tensor, norm: Norm) -> Tensor:
+            return rms_norm(x, x.shape[1:], *norm)
+
+        def join() -> None:
+            hidden = normed(normed(torch.cat(streams), norm), self._stream_norm)
+            torch.cat([normed(embedded, self._token_norm), hidden], dim=1, out=joined)
+
+        self.backend.enqueue(join)
+        return self.backend.linear(joined, self._projection)

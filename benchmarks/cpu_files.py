@@ -10,11 +10,13 @@ from benchmarks.peer import Peer
 from tools.make_checkpoint import make_checkpoint
 
 _NO_MTP = {"num_nextn_predict_layers": 0}
+# As in flash itself, none on the two dense layers: llama.cpp would apply them there, and transformers does not.
+_SHARED_LIMITS = {"share_expert_swiglu_limit_list": [0, 0, 1.0, 1.0, 1.4, 1.4]}
 CHECKPOINTS = {
     "tiny": dict(model="tiny"),
     "flash": dict(model="flash", layers=6, overrides=_NO_MTP),
     "shrunk-tiny": dict(model="tiny", shrink=True),
-    "shrunk-flash": dict(model="flash", shrink=True, overrides=_NO_MTP),
+    "shrunk-flash": dict(model="flash", shrink=True, overrides=_NO_MTP | _SHARED_LIMITS),
 }
 
 

@@ -32,7 +32,7 @@ COMMAND = [sys.executable, "-m", "ling_edge.cli"]
 NEW_TOKENS = 64
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+bmi2,+sse4.1,+sse4.2"}
 # A narrow model's limit. The nearest thing to unrounded weights that both engines run is fp8 experts against float32.
-KL_LIMIT = 0.02
+KL_LIMIT = 0.005
 
 
 class Case(NamedTuple):

@@ -46,9 +46,10 @@ def test_draws_follow_the_probabilities_and_the_bias():
     st.sampled_from([3, 4500]),
     st.integers(0, 1000),
 )
-def test_the_kernel_draws_what_its_twin_does(temperature, top_p, top_k, fault, allowed, seed):
+@pytest.mark.parametrize("name", ["cpu", "triton"])
+def test_the_kernel_draws_what_its_twin_does(name, temperature, top_p, top_k, fault, allowed, seed):
     torch.manual_seed(seed)
-    backend, made = make_backend("triton"), sampler(Sampling(temperature, top_p, top_k, seed), 4600, 3)
+    backend, made = make_backend(name), sampler(Sampling(temperature, top_p, top_k, seed), 4600, 3)
     logits, position = torch.randn(4600) - seed % 7, torch.tensor([2], dtype=torch.int32)
     made.how.bias[allowed:], logits[-200] = -torch.inf, logits[-200] if fault is None else fault
     arguments = logits, made.how, position

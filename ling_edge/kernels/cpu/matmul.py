@@ -5,7 +5,7 @@ import numpy as np
 from ling_edge.format.schemes import TILE
 from ling_edge.kernels.cpu.compilation import Bytes, Floats, Ints, kernel, scratch
 from ling_edge.kernels.cpu.operand import GROUP
-from ling_edge.kernels.cpu.tile import FETCHES, MOST_TOKENS, TILE_ROWS, multiply_tile
+from ling_edge.kernels.cpu.tile import FETCHES, LINE, MOST_TOKENS, TILE_ROWS, multiply_tile
 from ling_edge.kernels.cpu.vector import address, inline, load, prefetch, store
 
 JOB_ROWS = 64  # so that they stay in the second-level cache
@@ -68,9 +68,10 @@ def multiply(
     tiles, rows = _tiles(matrices, jobs, task, blocks), scratch(np.int64, MOST_TOKENS, 2)
     # The next task's weights are fetched in order, at an even pace over all of this one's passes.
     coming, fetches = tiles if last else _tiles(matrices, jobs, task + 1, blocks), columns // GROUP * FETCHES[scheme]
-    stride = 0 if last else -(-matrices.shape[2] // (fetches * max((end - first) // MOST_TOKENS, 1)))
+    unfetched = 0 if last else matrices.shape[2]  # bytes of each tile
     while first < end:
         tokens = _most_tokens(end - first)
+        stride = min(-(-unfetched * tokens // ((end - first) * fetches)), LINE)
         for token in range(tokens):
             row = order[first + token]
             rows[token, 0], rows[token, 1] = address(operand, (row // share, 0)), address(out, (row, column))
@@ -79,5 +80,5 @@ def multiply(
         multiply_tile(scheme, tiles, columns, tokens, address(rows, (0, 0)), coming, stride)
         for row in order[first : first + tokens] if len(residual) else order[:0]:
             store(out, (row, column), load(out, (row, column), TILE_ROWS) + load(residual, (row, column), TILE_ROWS))
-        first += tokens
-        coming, stride = coming + stride * fetches * TILE_ROWS // TILE, stride if end - first >= MOST_TOKENS else 0
+        first, unfetched = first + tokens, max(unfetched - stride * fetches, 0)
+        coming += stride * fetches * TILE_ROWS // TILE

@@ -1,25 +1,29 @@
-import re
 import select
 import sys
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import ling_edge
-from ling_edge.cli.display import Bars, notify, show_error
-from ling_edge.cli.options import ContextOption, Device, DeviceOption, GpuMemoryOption, ModelArgument, parse_size
-from ling_edge.cli.replies import show_reply
+from ling_edge.cli.conversation import Conversation
+from ling_edge.cli.display import Bars, notify
+from ling_edge.cli.options import (
+    ContextOption,
+    Device,
+    DeviceOption,
+    DraftsOption,
+    GpuMemoryOption,
+    ModelArgument,
+    parse_size,
+)
 from ling_edge.errors import LingEdgeError
 from ling_edge.text import decode_text
 
 if TYPE_CHECKING:
     from ling_edge.chat.model import Options
 
-Conversation = list[dict[str, Any]]
 _INTERRUPTED = 130
-_KEYS = "Alt-Enter adds a line, Ctrl-C stops a reply, /reset forgets the conversation, and Ctrl-D leaves."
 _CHECKPOINTS = "the checkpoint's"
 
 
@@ -38,6 +42,7 @@ def chat(
     device: DeviceOption = Device.auto,
     context: ContextOption = None,
     gpu_memory: GpuMemoryOption = None,
+    drafts: DraftsOption = True,
 ) -> None:
     """Chat with a model, such as inclusionAI/Ling-3.0-tiny."""
     gpu_bytes = parse_size("--gpu-memory", gpu_memory)
@@ -51,28 +56,20 @@ def chat(
         "seed": seed,
     }
     Sampling().updated(**options)  # a slip in these is better found before a download
-    if prompt is None and not (sys.stdin and sys.stdin.isatty()):
+    if piped := prompt is None and not (sys.stdin and sys.stdin.isatty()):
         prompt = _piped_text()
     if prompt is not None and not prompt.strip():
         raise LingEdgeError("The prompt is empty. Give --prompt TEXT, pipe text in, or run from a terminal.")
     with Bars() as progress:
-        loaded = ling_edge.load(model, device, context=context, gpu_memory=gpu_bytes, notify=notify, progress=progress)
-    if prompt is not None and _input_is_waiting():
+        loaded = ling_edge.load(
+            model, device, context=context, gpu_memory=gpu_bytes, drafts=drafts, notify=notify, progress=progress
+        )
+    if prompt is not None and not piped and _input_is_waiting():
         prompt = "\n\n".join(filter(None, (prompt, _piped_text())))
-
-    def answer(conversation: Conversation, text: str) -> bool:
-        asked = [*conversation, {"role": "user", "content": text}]
-        with Bars() as progress:
-            stream = loaded.stream(asked, think=think, progress=progress, **options)
-            finished = show_reply(stream)
-        if stream.reply.usage.new_tokens or finished:
-            conversation[:] = [*asked, stream.reply.message]
-        return finished
-
-    opening: Conversation = [{"role": "system", "content": system}] if system else []
+    conversation = Conversation(loaded, system, think, options)
     if prompt is None:
-        _converse(opening, answer)
-    elif not answer(opening, prompt):
+        conversation.run()
+    elif not conversation.ask(prompt):
         raise typer.Exit(_INTERRUPTED)
 
 
@@ -89,43 +86,3 @@ def _input_is_waiting() -> bool:
             notify("Nothing has arrived on stdin, so the prompt is answered alone.")
             return False
     return True
-
-
-def _converse(opening: Conversation, answer: Callable[[Conversation, str], bool]) -> None:
-    notify(_KEYS)
-    conversation = list(opening)
-    for text in _typed_messages():
-        if text.strip() == "/reset":
-            conversation = list(opening)
-            continue
-        if re.fullmatch(r"/[a-z?]+", text.strip()):
-            notify(_KEYS)
-            continue
-        try:
-            answer(conversation, text)
-        except LingEdgeError as error:
-            show_error(f"{error} That message was dropped; /reset starts afresh.")
-        except KeyboardInterrupt:
-            notify("[stopped]")
-
-
-def _typed_messages() -> Iterator[str]:
-    """History stays in memory: what people tell a local model is not written to disk."""
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.key_binding import KeyBindings
-    from prompt_toolkit.output import create_output
-
-    keys = KeyBindings()
-    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(always_prefer_tty=True))
-    while True:
-        try:
-            text = session.prompt()
-        except KeyboardInterrupt:
-            continue
-        except EOFError:
-            return
-        if text.strip() in ("/exit", "/quit"):
-            return
-        if text.strip():
-            yield text

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from ling_edge.cli import bench, chat, demo, doctor, evaluate, export, plan, quantize
+from ling_edge.cli import bench, chat, demo, doctor, evaluate, export, plan, quantize, serve
 from ling_edge.cli.display import show_error
 from ling_edge.errors import LingEdgeError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("chat")(chat.chat)
+app.command("serve")(serve.serve)
 app.command("quantize")(quantize.quantize)
 app.command("export")(export.export)
 app.command("eval")(evaluate.evaluate)

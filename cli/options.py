@@ -40,6 +40,7 @@ ContextOption = Annotated[
 GpuMemoryOption = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Use no more than this, such as 24GB.", show_default="what is free")
 ]
+DraftsOption = Annotated[bool, typer.Option(help="Guess tokens ahead where that is faster. Replies stay the same.")]
 JsonOption = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the results as JSON.")]
 
 

@@ -1,7 +1,7 @@
 """Text for calibration and evaluation: plain files, and conversations as data sets hold them."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from ling_edge.errors import LingEdgeError
 from ling_edge.text import read_text
 
 _SHAPES = 'Each line must be {"messages": [...]}, a list of messages, or {"text": "..."}.'
-_ROLE_ALIASES = {"developer": "system", "function": "tool"}
+
 _CHARACTERS_PER_TOKEN = 8  # a generous first guess at how much of a long text is needed
 
 
@@ -82,7 +82,10 @@ def _parse_line(line: str, origin: str) -> Document:
         entry = _parse_json(line, "This line")
         entry = {"messages": entry} if isinstance(entry, list) else entry
         if isinstance(entry, dict) and entry.get("messages") is not None:
-            messages = [_message(message) for message in _listed(entry["messages"], "messages")]
+            messages = [
+                message | {"tool_calls": _listed(message.get("tool_calls") or [], "tool_calls")}
+                for message in _listed(entry["messages"], "messages")
+            ]
             return Conversation(checked_messages(messages), _listed(entry.get("tools") or [], "tools"), origin)
         if isinstance(entry, dict) and isinstance(entry.get("text"), str):
             return require_unicode(entry["text"])
@@ -105,29 +108,3 @@ def _listed(value: Any, name: str) -> list[Any]:
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise LingEdgeError(f'"{name}" is not a list of objects. Mend or remove the line.')
     return value
-
-
-def _message(message: Mapping[str, Any]) -> Message:
-    role, reasoning = str(message.get("role")), message.get("reasoning_content") or message.get("reasoning")
-    tidy = {"role": _ROLE_ALIASES.get(role, role), "content": "".join(_texts(message.get("content")))}
-    calls = [_tool_call(call) for call in _listed(message.get("tool_calls") or [], "tool_calls")]
-    extras = {"reasoning_content": "".join(_texts(reasoning)), "tool_calls": calls}
-    return tidy | {key: value for key, value in extras.items() if value}
-
-
-def _texts(content: Any) -> Iterator[str]:
-    for part in content if isinstance(content, list) else [] if content is None else [content]:
-        text = part.get("text") if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            raise LingEdgeError("A message holds something other than text, such as an image. Remove that part.")
-        yield text
-
-
-def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
-    function = call.get("function", call)
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise LingEdgeError('A tool call has no name. Write it as {"function": {"name": ..., "arguments": {...}}}.')
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = _parse_json(arguments, 'A tool call\'s "arguments"')
-    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

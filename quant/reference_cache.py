@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ling_edge.atomic import replacing
 from ling_edge.cache_folder import cache_path
 
 LIMIT_BYTES = 4_000_000_000  # the default text takes about 0.2 GB with tiny and 0.4 GB with flash
@@ -52,9 +52,5 @@ def _store(path: Path, tensors: dict[str, Tensor]) -> None:
         room -= entry.stat().st_size
         if room < 0:
             entry.unlink(missing_ok=True)
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
-    try:
+    with replacing(path) as partial:
         save_file(tensors, partial, _checksum(path, tensors))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

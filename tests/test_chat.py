@@ -149,8 +149,8 @@ def test_markers_are_tokens_in_a_template_and_text_in_a_message(pieces):
         (lambda model: model.chat("Hi", max_tokens=2.5), "whole number"),
         (lambda model: model.chat([{"role": "assistant", "tool_calls": ["x"]}]), "must be dicts"),
         (lambda model: model.chat([]), "empty"),
-        (lambda model: model.chat([{"role": "developer", "content": "x"}]), "role"),
-        (lambda model: model.chat([user(["x"])]), "must be a string"),
+        (lambda model: model.chat([{"role": "robot", "content": "x"}]), "role"),
+        (lambda model: model.chat([user([{"type": "image_url"}])]), "must be a string"),
         (lambda model: model.chat("\udcff"), "UTF-8"),
     ],
 )

@@ -28,10 +28,10 @@ def jsonl(tmp_path, *lines):
 def test_lines_as_data_sets_hold_them(tmp_path):
     call = {"id": "1", "function": {"name": "add", "arguments": '{"a": 1}'}}
     messages = [
-        {"role": "user", "content": [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}], "tool_calls": None},
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}], "tool_calls": None},
         {"role": "assistant", "content": None, "tool_calls": [call]},
     ]
-    parsed = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    parsed = {"id": "1", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
     assert jsonl(tmp_path, {"text": "a\u2028b"}, " ", [HI], {"messages": messages, "tools": '[{"name": "add"}]'}) == [
         "a\u2028b",
         Conversation([HI]),
@@ -47,9 +47,9 @@ def test_lines_as_data_sets_hold_them(tmp_path):
         ({"messages": []}, "conversation is empty"),
         (["Hi"], "not a list of objects"),
         ([{"role": "narrator", "content": "Hi"}], "role is one of"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "other than text"),
-        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}], '"arguments" is not valid JSON'),
-        ([{"role": "assistant", "tool_calls": [{"arguments": {}}]}], "no name"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "no images"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}], "must be a JSON object"),
+        ([{"role": "assistant", "tool_calls": [{"arguments": {}}]}], "function's name"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, cause):

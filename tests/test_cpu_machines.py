@@ -16,7 +16,8 @@ AVX2 = "+avx,+avx2,+fma,+sse4.1,+sse4.2"
 
 
 @pytest.mark.parametrize(
-    ("name", "features", "threads"), [("AVX-VNNI", f"{AVX2},+avxvnni", 2), ("AVX2", AVX2, 7), ("portable", "+sse4.1", 1)]
+    ("name", "features", "threads"),
+    [("AVX-VNNI", f"{AVX2},+avxvnni", 2), ("AVX2", AVX2, 7), ("portable", "+sse4.1", 1)],
 )
 def test_kernels_match_their_twins(name, features, threads):
     if not all(get_host_cpu_features().get(feature[1:]) for feature in features.split(",")):

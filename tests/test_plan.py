@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_leaves
 
 import ling_edge
 from ling_edge import cgroups, host_memory
+from ling_edge.engine.prefill import MOST_MARKS
 from ling_edge.engine.startup import build_engine
 from ling_edge.kernels.interface import ExpertBatch
 from ling_edge.offload import estimate, footprint
 from ling_edge.offload.plan import PROCESS_BYTES, DoesNotFit, Memory, make_plan
-from ling_edge.progress import no_progress
 from ling_edge.quant.recipe import Recipe
 from tests.command import ling, refused
 from tools.configs import build_config
@@ -83,6 +83,12 @@ def meta_engine(monkeypatch):
     return make
 
 
+def prefill(engine, tokens, marks=()):
+    engine.state.marks = {mark: torch.empty_like(engine.state.carried) for mark in marks}
+    engine.model.forward(engine.model.embed([0] * tokens).to("meta"), engine.state)
+    engine.state.marks = {}
+
+
 @pytest.mark.parametrize(("model", "cap"), [("tiny", 4), ("tiny", 8), *(("flash", n) for n in (8, 12, 16, 24, 32, 80))])
 def test_the_allocations_match_the_plan_and_stay_under_the_cap(meta_engine, model, cap):
     plan, tensors = make_plan(weights(model), Memory(cap * GB, 128 * GB), 32768), weights(model).tensors
@@ -92,12 +98,10 @@ def test_the_allocations_match_the_plan_and_stay_under_the_cap(meta_engine, mode
     loaded = sum(tensors[n].nbytes for n in weights(model).running_tensors() if plan.resident or "experts" not in n)
     with allocations:
         allocations.peak = allocations.live
-        for _ in range(2):  # the second replaces the first's snapshot
-            engine._prefill([0] * (plan.prefill_chunk + 9), no_progress)
-            engine._held, engine._saved = None, ([1], engine._saved[1])
+        prefill(engine, plan.prefill_chunk, marks=range(20, 20 + MOST_MARKS))
         for _ in engine.logits([0] * plan.prefill_chunk):
             pass
-        engine.decoder.step()
+        engine.decoder.passes.step()
     planned = plan.gpu_bytes - footprint.RUNTIME_BYTES
     assert planned - 0.8 * GB < loaded + allocations.peak < planned - 0.1 * GB  # the rest is for the allocator
 
@@ -107,7 +111,7 @@ def test_a_decode_step_reads_nothing_back_and_repeats_its_launches_and_addresses
     """Reading a meta tensor raises. A graph keeps its own buffers in place, so only lasting tensors need the same."""
     engine, _ = meta_engine(model, make_plan(weights(model), Memory(cap * GB, 128 * GB), 32768))
     with pytest.raises((RuntimeError, NotImplementedError)):
-        int(engine.decoder.token)
+        int(engine.decoder.passes.tokens[0])
 
     class Steps(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -130,11 +134,11 @@ def test_a_decode_step_reads_nothing_back_and_repeats_its_launches_and_addresses
     steps = []
     for prompt in (10, 5000):
         engine.model.backend.launches = None
-        engine._prefill([0] * prompt, no_progress)
+        prefill(engine, prompt)
         scratch, launches = {}, []
         engine.model.backend.launches = launches
         with Steps():
-            engine.decoder.step()
+            engine.decoder.passes.step()
         steps.append([described(value) for value in tree_leaves(launches)])
     assert steps[0] == steps[1] and not engine.model.needs_host
     assert 7 * len(engine.model.layers) < len(launches) <= 12 * len(engine.model.layers)

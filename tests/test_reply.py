@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ling_edge.chat.reply import Reply, ReplyReader, parse_call
+from ling_edge.chat.calls import parse_call
+from ling_edge.chat.reply import Reply, ReplyReader
 
 PARAMETERS = {"properties": {"code": {"type": "string"}, "count": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "run", "parameters": PARAMETERS}}]
@@ -17,6 +18,8 @@ CASES = [
     (f"I will call.{CALL}", "I will call.", "", [ARGUMENTS]),
     (f"Early.{CALL}</think>Done.", "Early.", "Done.", [ARGUMENTS]),
     (f"</think>{CALL}\n<tool_call>run\\n</tool_call>After.", "", "After.", [ARGUMENTS, {}]),
+    (f"Hm.\n</think>Sure.\n{CALL}\n{CALL}\nDone.\n", "Hm.", "Sure.\nDone.", [ARGUMENTS] * 2),
+    ("a\n\nb\n</think>c\n\nd\n", "a\n\nb", "c\n\nd\n", []),
     ("Only this.<|role_end|>", "", "Only this.", []),
     (f"</think>{CALL.replace('123', 'a </tool_call> b', 1)}", "", "", [{"code": "a </tool_call> b", "count": 123}]),
     (f"</think>Cut.{CALL[:-3]}", "", "Cut.", []),
@@ -51,10 +54,22 @@ def test_without_tools_a_call_is_plain_text():
         ({"oneOf": [{"type": "string"}]}, "true", "true"),
         ({"type": ["string", "null"]}, "null", None),
         ({"type": "string"}, "null", "null"),
+        ({"$ref": "#/properties/y"}, "123", "123"),
+        ({"anyOf": [{"$ref": "#/properties/x"}, {"type": "array"}]}, "[1]", [1]),
+        ({"type": "number"}, "NaN", "NaN"),
         (True, '{"a": [1]}', {"a": [1]}),
     ],
 )
 def test_values_are_typed_by_their_schema(schema, text, value):
-    tools = [{"name": "run", "parameters": {"properties": {"x": schema}}}]
+    tools = [{"name": "run", "parameters": {"properties": {"x": schema, "y": {"type": "string"}}}}]
     call = parse_call(f"run<arg_key>x</arg_key><arg_value>{text}</arg_value>", tools)
     assert call["function"]["arguments"] == {"x": value}
+
+
+@given(st.text("ab\n", max_size=12), st.lists(st.text("ab\n", min_size=1, max_size=3), max_size=3), st.data())
+def test_text_ends_before_the_stop_string_that_is_complete_first(text, strings, data):
+    edges, reply = [0, *sorted(data.draw(st.sets(st.integers(0, 12)))), None], Reply()
+    list(ReplyReader(reply, False, (), strings).read(f"x{text}"[a:b] for a, b in pairwise(edges)))
+    ends = [(end, end - len(s)) for end in range(len(text) + 1) for s in strings if text[:end].endswith(s)]
+    assert reply.content == "x" + text[: min(ends)[1] if ends else None]
+    assert reply.usage.finish == ("stop" if ends else None)

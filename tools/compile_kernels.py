@@ -62,9 +62,12 @@ def run_every_launch(backend: CudaBackend, model: str, recipe: Recipe, lengths: 
     config = build_config(model)
     moe_layers = config["num_hidden_layers"] - config["first_k_dense_replace"]
     config |= {"num_hidden_layers": config["layer_group_size"]}  # one group has every kind of layer
-    weights = RandomModel(config, recipe, "meta")
-    ling, a = Ling(weights, backend), weights.architecture
-    state, layout = State(a, backend), weights.record_layout(f"layers.{a.dense_layers}.experts")
+    weights = RandomModel(config, recipe, "meta", mtp=True)
+    ling, a = Ling(weights, backend, mtp=recipe == RECIPES[0]), weights.architecture
+    state, layout = (
+        State(a, backend, mtp=ling.mtp is not None),
+        weights.record_layout(f"layers.{a.dense_layers}.experts"),
+    )
     share = Share(
         tuple(range(moe_layers)), layout, moe_layers * a.experts, a.experts_per_token, cached=1000, pinned=1000
     )

@@ -17,9 +17,11 @@ _DISTINCT_ROWS = 1024
 class RandomModel(Weights):
     """Rows repeat and all experts are alike, so it serves for speed and for shapes. On `meta` it takes no memory."""
 
-    def __init__(self, config: Config, recipe: Recipe, device: str, one_expert: bool = False) -> None:
+    def __init__(
+        self, config: Config, recipe: Recipe, device: str, one_expert: bool = False, mtp: bool = False
+    ) -> None:
         """With `one_expert`, a layer's experts share their memory too, which serves as a file to load from."""
-        architecture = Architecture.from_config(config | {"num_nextn_predict_layers": 0})
+        architecture = Architecture.from_config(config if mtp else config | {"num_nextn_predict_layers": 0})
         super().__init__(architecture, recipe.schemes(architecture))
         self.tensors = {
             name: _draw(stored, self.schemes.get(name), device, one_expert) for name, stored in self.stored.items()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ling_edge.chat.messages import checked_messages, map_strings
+from ling_edge.chat.messages import checked_messages, functions, map_strings
 from ling_edge.chat.template import Message, Template, Tool
 from ling_edge.chat.vocabulary import Vocabulary
 from ling_edge.engine.sampling import Sampling
@@ -45,8 +45,14 @@ class ChatFiles:
         self, messages: str | Sequence[Message], tools: Sequence[Tool], think: bool, open_reply: bool = True
     ) -> list[int]:
         """Role markers typed inside a message or a tool stay text."""
+        functions(tools)
         quoted, quoted_tools = map_strings((checked_messages(messages), tools), self.vocabulary.quote)
         return self.vocabulary.encode(self.template.render(quoted, quoted_tools, think, open_reply))
+
+    def boundaries(self, tokens: Sequence[int]) -> list[int]:
+        """Where messages begin."""
+        opening = self.vocabulary.tokenizer.token_to_id("<role>")
+        return [place for place, token in enumerate(tokens) if token == opening]
 
 
 def _optional_json(path: Path) -> dict[str, Any]:

@@ -1,30 +1,83 @@
-"""Checks a conversation before it is rendered. The template silently drops what it does not understand."""
+"""Brings a conversation, as clients send it, into the one form that the template understands. It drops any other."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
-from ling_edge.chat.template import Message
+from ling_edge.chat.template import Message, Tool
 from ling_edge.errors import LingEdgeError
 
-ROLES = ("system", "user", "assistant", "tool")
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
 
 
 def checked_messages(messages: str | Sequence[Message]) -> list[Message]:
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
-    if not messages:
-        raise LingEdgeError("The conversation is empty. Give at least one message.")
-    for message in messages:
-        if not isinstance(message, Mapping) or message.get("role") not in ROLES:
-            raise LingEdgeError(f"Each message must be a dict whose role is one of {', '.join(ROLES)}.")
-        content = message.get("content")
-        if not isinstance(content, str) and not (content is None and message["role"] == "assistant"):
-            raise LingEdgeError(f"The content of a {message['role']} message must be a string.")
-        for call in message.get("tool_calls") or ():
-            function = call.get("function", call) if isinstance(call, Mapping) else None
-            if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), Mapping):
-                raise LingEdgeError("A tool call and its arguments must be dicts. Parse them first if they are JSON.")
-    return [{**message, "content": message.get("content") or ""} for message in messages]
+    if not messages or not isinstance(messages, Sequence):
+        raise LingEdgeError("The conversation is empty or not a list. Give a list of at least one message.")
+    checked: list[Message] = []
+    for role, run in groupby(map(_message, messages), key=lambda message: message["role"]):
+        # Ids are not rendered, so the model pairs results with calls by their order.
+        ids = [call.get("id") for call in checked[-1].get("tool_calls", ())] if checked and role == "tool" else []
+        batch = list(run)
+        known = all(message.get("tool_call_id") in ids for message in batch)
+        checked += sorted(batch, key=lambda message: ids.index(message.get("tool_call_id"))) if known else batch
+    return checked
+
+
+def _message(message: Any) -> Message:
+    if not isinstance(message, Mapping) or str(message.get("role")) not in _ROLES:
+        raise LingEdgeError(f"Each message must be a dict whose role is one of {', '.join(_ROLES)}.")
+    checked: dict[str, Any] = {"role": _ROLES[message["role"]], "content": _text(message.get("content"))}
+    if "tool_call_id" in message:
+        checked["tool_call_id"] = message["tool_call_id"]
+    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+        checked["reasoning_content"] = _text(reasoning)
+    if calls := message.get("tool_calls"):
+        checked["tool_calls"] = list(map(_call, calls if isinstance(calls, list | tuple) else [None]))
+    return checked
+
+
+def _text(content: Any) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = content if isinstance(content, list | tuple) else [None]
+    texts = [part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise LingEdgeError(
+            "A message's content must be a string or a list of text parts. Ling takes no images or audio."
+        )
+    return "\n".join(map(str, texts))
+
+
+def _call(call: Any) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise LingEdgeError("Tool calls must be dicts in a list, each with its function's name.")
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, Mapping):
+        raise LingEdgeError(f"The arguments of a call to {function['name']} must be a JSON object.")
+    known = {"id": call["id"]} if "id" in call else {}
+    return {**known, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def functions(tools: Sequence[Tool]) -> dict[str, Mapping[str, Any]]:
+    """Each tool's definition by its name."""
+    found = {}
+    for tool in tools:
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise LingEdgeError('Each tool must be a function with a name: {"type": "function", "function": {...}}.')
+        parameters = function.get("parameters") or {}
+        if not (isinstance(parameters, Mapping) and isinstance(parameters.get("properties") or {}, Mapping)):
+            raise LingEdgeError(f"The parameters of {function['name']} must be the JSON schema of an object.")
+        found[function["name"]] = function
+    return found
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:

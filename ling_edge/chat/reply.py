@@ -1,18 +1,18 @@
 """Splits what the model writes into reasoning, answer and tool calls, as it arrives."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
+from ling_edge.chat.calls import parse_call
 from ling_edge.chat.files import END_OF_TURN
 from ling_edge.chat.template import Tool
 from ling_edge.engine.engine import Usage
+from ling_edge.errors import LingEdgeError
 
 _CALL, _CALL_END, _THINK_END = "<tool_call>", "</tool_call>", "</think>"
-_ARGUMENT = re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*(?=<arg_key>|\Z)", re.DOTALL)
-_NAME = re.compile(r"\s*([^\s<\\]*)")
 
 
 class Delta(NamedTuple):
@@ -37,21 +37,77 @@ class Reply:
         return {"role": "assistant", "content": self.content, "reasoning_content": self.reasoning, **calls}
 
 
-class ReplyReader:
-    """Fills in `reply` as the deltas are taken from `read`."""
+def _unfinished(text: str, endings: Iterable[str]) -> int:
+    """Where the end of the text could be the start of one of those, or else its length."""
+    starts = (
+        start
+        for ending in endings
+        for start in range(max(len(text) - len(ending) + 1, 0), len(text))
+        if text[start] == ending[0] and ending.startswith(text[start:])
+    )
+    return min(starts, default=len(text))
 
-    def __init__(self, reply: Reply, thinking: bool, tools: Sequence[Tool]) -> None:
-        self._reply, self._tools = reply, tools
+
+class StopStrings:
+    """Holds back text that may turn out to begin one."""
+
+    def __init__(self, strings: str | Sequence[str]) -> None:
+        self._strings, self._held, self.met = [strings] if isinstance(strings, str) else list(strings), "", False
+        if not all(isinstance(string, str) and 0 < len(string) <= 1000 for string in self._strings):
+            raise LingEdgeError("Each stop string must be text of 1 to 1,000 characters.")
+
+    def take(self, text: str, last: bool = False) -> str:
+        text, self._held = "" if self.met else self._held + text, ""
+        # The one that is complete first, so that it does not matter how the text was split.
+        found = [(start + len(each), start) for each in self._strings if (start := text.find(each)) >= 0]
+        if found:
+            self.met = True
+            return text[: min(found)[1]]
+        end = len(text) if last else _unfinished(text, self._strings)
+        self._held = text[end:]
+        return text[:end]
+
+
+def read_plain(reply: Reply, pieces: Iterable[str], stops: StopStrings) -> Iterator[Delta]:
+    """For text that follows no template."""
+    for piece in chain(pieces, [None]):
+        if text := stops.take(piece or "", last=piece is None):
+            reply.content += text
+            yield Delta("content", text)
+        if stops.met:
+            reply.usage.finish = "stop"
+            return
+
+
+class ReplyReader:
+    """Fills in `reply` as the deltas are taken from `read`.
+
+    Line breaks that the template puts around reasoning and calls are left out, so a turn renders as it was written.
+    """
+
+    def __init__(
+        self,
+        reply: Reply,
+        thinking: bool,
+        tools: Sequence[Tool],
+        stop: str | Sequence[str] = (),
+        one_call: bool = False,
+    ) -> None:
+        self._reply, self._tools, self._stops, self._one_call = reply, tools, StopStrings(stop), one_call
         # The prompt has already opened the reasoning. A call may begin before it is closed.
         self._section: Literal["reasoning", "content", "call"] = "reasoning" if thinking else "content"
-        self._call = ""
+        self._call, self._breaks, self._opening, self._ended = "", "", True, False
 
     def read(self, pieces: Iterable[str]) -> Iterator[Delta]:
         yield from self._split(pieces)
-        if self._section == "reasoning" and self._reply.usage.finish == "stop":
+        if self._section == "reasoning" and (self._ended or self._reply.usage.finish == "stop"):
             # The turn ended with its reasoning still open, so that was the answer.
-            self._section, answer, self._reply.reasoning = "content", self._reply.reasoning, ""
+            self._section, self._breaks, answer, self._reply.reasoning = "content", "", self._reply.reasoning, ""
             yield from self._take(answer)
+        closing = self._breaks if self._section == "content" and not self._reply.tool_calls else ""
+        yield from self._add("content", self._stops.take(closing, last=True))
+        if self._ended or self._stops.met:
+            self._reply.usage.finish = "stop"
 
     def _split(self, pieces: Iterable[str]) -> Iterator[Delta]:
         held = ""
@@ -59,19 +115,20 @@ class ReplyReader:
             held += piece
             while found := re.search("|".join(map(re.escape, self._markers())), held):
                 yield from self._take(held[: found.start()])
-                if found[0] == END_OF_TURN:  # the model sometimes spells it in ordinary tokens
-                    self._reply.usage.finish = "stop"
-                    return
-                self._cross(found[0])
                 held = held[found.end() :]
-            start = held.rfind("<")
-            if start < 0 or not any(marker.startswith(held[start:]) for marker in self._markers()):
-                start = len(held)
+                if not self._stops.met:
+                    self._cross(found[0])
+                if self._ended or self._stops.met:
+                    return
+            start = _unfinished(held, self._markers())
             yield from self._take(held[:start])
             held = held[start:]
+            if self._stops.met:
+                return
         yield from self._take(held)
 
     def _markers(self) -> list[str]:
+        """The model sometimes spells the end of its turn in ordinary tokens."""
         if self._section == "call":
             return [END_OF_TURN, _CALL_END]
         # With no tools on offer, a call is only text that the model was asked to write.
@@ -82,43 +139,25 @@ class ReplyReader:
     def _cross(self, marker: str) -> None:
         if self._call.rfind("<arg_value>") > self._call.rfind("</arg_value>"):
             self._call += marker  # it is part of a value
-            return
-        if marker == _CALL_END:  # a call that is cut off never gets here
-            self._reply.tool_calls.append(parse_call(self._call, self._tools))
-        self._section, self._call = "call" if marker == _CALL else "content", ""
+        elif marker == END_OF_TURN:
+            self._ended = True
+        else:
+            if marker == _CALL_END:  # a call that is cut off never gets here
+                self._reply.tool_calls.append(parse_call(self._call, self._tools))
+                self._ended = self._one_call
+            self._section, self._call, self._opening = "call" if marker == _CALL else "content", "", True
+            self._breaks = "\n" if self._reply.content else ""
 
     def _take(self, text: str) -> Iterator[Delta]:
         if self._section == "call":
             self._call += text
-            return
-        so_far = getattr(self._reply, self._section)
-        if text := text if so_far else text.lstrip("\n"):
-            setattr(self._reply, self._section, so_far + text)
-            yield Delta(self._section, text)
+        elif text := text.lstrip("\n") if self._opening else text:
+            text, self._opening = self._breaks + text, False
+            shown = text.rstrip("\n")
+            self._breaks = text[len(shown) :]
+            yield from self._add(self._section, self._stops.take(shown) if self._section == "content" else shown)
 
-
-def parse_call(text: str, tools: Sequence[Tool]) -> dict[str, Any]:
-    """Strings are written raw and other values as JSON, so only the tool's schema tells "123" from 123."""
-    name = _NAME.findall(text)[0]
-    functions = (tool.get("function", tool) for tool in tools)
-    parameters = next((function.get("parameters") for function in functions if function.get("name") == name), None)
-    schemas = (parameters or {}).get("properties", {})
-    arguments = {key.strip(): _typed(value, schemas.get(key.strip(), {})) for key, value in _ARGUMENT.findall(text)}
-    return {"type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _allows(schema: Any, kind: str, value: Any) -> bool:
-    if not isinstance(schema, dict):
-        return False
-    options = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
-    listed = value in schema.get("enum", ()) or ("const" in schema and schema["const"] == value)
-    return listed or kind in str(schema.get("type")) or any(_allows(option, kind, value) for option in options)
-
-
-def _typed(value: str, schema: Any) -> Any:
-    if _allows(schema, "string", value) and not (value == "null" and _allows(schema, "null", None)):
-        return value
-    try:
-        return json.loads(value)
-    except ValueError:
-        return value
+    def _add(self, kind: Literal["reasoning", "content"], text: str) -> Iterator[Delta]:
+        if text:
+            setattr(self._reply, kind, getattr(self._reply, kind) + text)
+            yield Delta(kind, text)

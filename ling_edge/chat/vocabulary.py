@@ -34,13 +34,12 @@ class Vocabulary:
         return self._markers.sub(lambda match: _AS_TEXT + match[0], text)
 
     def encode(self, text: str) -> list[int]:
-        tokens = []
-        for place, piece in enumerate(self._markers.split(text)):
-            if place % 2:
-                tokens.append(self._special[piece])
-            else:
-                plain = require_unicode(piece.replace(_AS_TEXT, ""))
-                tokens += self.tokenizer.encode(plain, add_special_tokens=False).ids
+        pieces, tokens = self._markers.split(text), []
+        plain = [require_unicode(piece.replace(_AS_TEXT, "")) for piece in pieces[::2]]
+        # Unlike `encode`, this lets other threads run meanwhile.
+        encodings = self.tokenizer.encode_batch_fast(plain, add_special_tokens=False)
+        for encoding, marker in zip(encodings, [*pieces[1::2], None], strict=True):
+            tokens += encoding.ids + ([self._special[marker]] if marker else [])
         return tokens
 
     def decode(self, tokens: Iterable[int]) -> Iterator[str]:

@@ -51,7 +51,7 @@ class Decoder:
         while len(self.text) < end:
             self.settle()
             draft = self._propose(end)
-            if self.runs_ahead and not (draft.count or watch or self._sampler.steered):
+            if self.runs_ahead and not (draft.size or watch or self._sampler.steered):
                 yield from self._ahead(end)
             else:
                 yield from self._checked(draft, watch)
@@ -77,12 +77,12 @@ class Decoder:
 
     def _checked(self, draft: Draft, watch: Watch | None) -> Iterator[int]:
         passes, start, self.held = self.passes, len(self.text) - 1, None
-        self._state.reserve(len(self.text) + draft.count)
+        self._state.reserve(len(self.text) + draft.size)
         started, recordings = time.perf_counter(), passes.recordings
-        guesses = draft.tokens or (passes.guess(self.text[-1], draft.count) if draft.count else ())
+        guesses = draft.tokens or (passes.guess(self.text[-1], draft.size) if draft.size else ())
         scored = passes.score([self.text[-1], *guesses], exact=bool(watch or (guesses and self._sampler.steered)))
-        self.drafted += draft.count
-        for row in range(1 + draft.count):
+        self.drafted += draft.size
+        for row in range(1 + draft.size):
             token = int(scored.drawn[row]) if scored.drawn else passes.draw(scored.logits[row], start + row + 1)
             self._append(token)
             if not row and self.drafter and recordings == passes.recordings:
@@ -91,7 +91,7 @@ class Decoder:
                 watch(scored.logits[row : row + 1], [token])
             self._owed, self.held = (scored, row + 1) if guesses else None, start + row + 1
             yield token
-            if row == draft.count or token != guesses[row]:
+            if row == draft.size or token != guesses[row]:
                 break
             self.accepted += 1
         if self.drafter:
@@ -103,7 +103,7 @@ class Decoder:
         token.fill_(self.text[-1])
         queued = self._queue_step(token)
         while True:
-            following = None if len(self.text) + 1 == end or self._propose(end).count else self._queue_step(token)
+            following = None if len(self.text) + 1 == end or self._propose(end).size else self._queue_step(token)
             queued[1].synchronize()
             self._append(int(queued[0]))
             if self.drafter and arrived:

@@ -5,7 +5,7 @@ A guess is accepted only if it is the very token that is then drawn, so guessing
 
 from array import array
 from dataclasses import dataclass
-from itertools import accumulate, cycle, islice
+from itertools import accumulate, cycle, islice, pairwise
 from operator import mul
 from typing import NamedTuple
 
@@ -14,21 +14,23 @@ import numpy as np
 from ling_edge.kernels.interface import DECODE_TOKENS
 
 _LOOKUP_COUNTS, _MTP_COUNTS = (1, 3, DECODE_TOKENS - 1), (1, 3)  # each needs its own recorded pass
-# What is assumed until it is measured: the odds by the length of a match and by the MTP layer's depth, and, in plain
+# What is assumed until it is measured: the odds by the length of a match and for the MTP layer, and, in plain
 # steps, the cost of checking one more token and of the MTP layer's guess at it.
-_LOOKUP_ODDS, _MTP_ODDS = (0.1, 0.2, 0.3, 0.45, 0.55, 0.65, 0.7, 0.8), (0.75, 0.6, 0.5)
+_LOOKUP_ODDS, _MTP_ODDS = (0.1, 0.2, 0.3, 0.45, 0.55, 0.65, 0.7, 0.8), 0.75
 _CHECK_COST, _GUESS_COST = 0.25, 0.08
+_DEEPER = 0.85  # the odds of an MTP guess over those of the one before it
+_YARDSTICK_EVERY = 64  # drafts, a plain step is timed again
 _LEAST_GAIN = 1.05
 _FADING = 0.997  # of a measurement with each token, so that what stopped paying is tried again
 
 
 class Draft(NamedTuple):
-    count: int = 0
+    size: int = 0
     tokens: tuple[int, ...] = ()  # empty where the MTP layer is to guess them
 
     @property
     def kind(self) -> tuple[int, bool]:
-        return self.count, bool(self.tokens)
+        return self.size, bool(self.tokens)
 
 
 @dataclass
@@ -66,11 +68,11 @@ def look_up(tokens: array) -> tuple[int, tuple[int, ...]]:
 class Drafter:
     def __init__(self, mtp: bool) -> None:
         self._lookup_odds = [_Estimate(odds, 2) for odds in _LOOKUP_ODDS]
-        self._mtp_odds = [_Estimate(odds, 6) for odds in _MTP_ODDS]
-        self._costs = {(count, True): _Estimate(1 + count * _CHECK_COST, 1) for count in _LOOKUP_COUNTS}
+        self._mtp_odds = [_Estimate(_MTP_ODDS * _DEEPER**depth, 6) for depth in range(max(_MTP_COUNTS))]
+        self._costs = {(count, True): _Estimate(1 + count * _CHECK_COST, 0.25) for count in _LOOKUP_COUNTS}
         for count in _MTP_COUNTS if mtp else ():
-            self._costs[count, False] = _Estimate(1 + count * (_CHECK_COST + _GUESS_COST), 1)
-        self._step_seconds = 0.0
+            self._costs[count, False] = _Estimate(1 + count * (_CHECK_COST + _GUESS_COST), 0.25)
+        self._step_seconds, self._drafts_left = 0.0, 0
         self._match: tuple[int, tuple[int, ...]] = 0, ()
 
     def start(self, tokens: array) -> None:
@@ -89,7 +91,7 @@ class Drafter:
         """The draft of up to `most` tokens that promises the most tokens a second."""
         (length, following), best, best_gain = self._match, Draft(), _LEAST_GAIN
         for (count, looked_up), cost in self._costs.items():
-            if count <= most and (length or not looked_up):
+            if count <= most and self._drafts_left and (length or not looked_up):
                 lengths = (min(length + more, len(_LOOKUP_ODDS)) for more in range(count))
                 odds = [self._lookup_odds[n - 1] for n in lengths] if looked_up else self._mtp_odds[:count]
                 gain = (1 + sum(accumulate((each.value for each in odds), mul))) / cost.value
@@ -98,14 +100,17 @@ class Drafter:
         return best
 
     def judge(self, draft: Draft, accepted: int) -> None:
-        for depth in range(0 if draft.tokens else min(accepted + 1, draft.count)):
+        for depth in range(0 if draft.tokens else min(accepted + 1, draft.size)):
             self._mtp_odds[depth].add(depth < accepted)
+        for before, deeper in pairwise(self._mtp_odds):
+            deeper.prior = _DEEPER * before.value
 
     def time(self, draft: Draft, seconds: float) -> None:
-        """A sample counts for no more than twice the estimate: other work on the machine only ever adds time."""
-        if not draft.count:
+        """A sample counts for no more than a few times the estimate, since other programs can hold up any pass."""
+        if not draft.size:
             before = self._step_seconds or seconds
             self._step_seconds = 0.7 * before + 0.3 * min(seconds, 2 * before)
-        elif self._step_seconds:
-            cost = self._costs[draft.kind]
-            cost.add(min(max(seconds / self._step_seconds, 1), 2 * cost.value))
+            self._drafts_left = _YARDSTICK_EVERY
+        else:
+            cost, self._drafts_left = self._costs[draft.kind], max(self._drafts_left - 1, 0)
+            cost.add(min(max(seconds / self._step_seconds, 1), 3 * cost.value))

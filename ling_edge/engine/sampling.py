@@ -21,7 +21,9 @@ _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "frequency_penalty": (Real, lambda value: -2 <= value <= 2, "from -2 to 2"),
     "logit_bias": (
         Mapping,
-        lambda value: all(isinstance(k, Integral) and isinstance(v, Real) and abs(v) <= 100 for k, v in value.items()),
+        lambda value: all(
+            isinstance(k, Integral) and isinstance(v, int | float) and abs(v) <= 100 for k, v in value.items()
+        ),
         "a dict from token ids to numbers from -100 to 100",
     ),
 }

@@ -86,8 +86,11 @@ class Snapshots:
         except BaseException:  # half of the latents have moved
             self.clear()
             raise
-        state.position.fill_(self.tip_length)
-        state.carried.zero_() if snapshot is None or snapshot.carried is None else state.carried.copy_(snapshot.carried)
+        if snapshot is None or snapshot.carried is None:
+            state.reset()
+        else:
+            state.position.fill_(len(snapshot.tokens))
+            state.carried.copy_(snapshot.carried)
 
     def clear(self) -> None:
         self._all, self.tip = [], None

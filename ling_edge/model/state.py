@@ -49,6 +49,10 @@ class State:
             self.caches[layer] = LatentCache(entries, rotations, self.position)
         self.capacity = rows - DECODE_TOKENS
 
+    def reset(self) -> None:
+        self.position.zero_()
+        self.carried.zero_()
+
     def pieces(self, layer: int, x: Tensor) -> Iterator[Tensor]:
         """The rows of x, cut at the marks. The layer must take each piece in before it asks for the next."""
         start = 0

@@ -1,6 +1,5 @@
 """How much each expert has been used lately, and the file that carries that from one run to the next."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,6 +7,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+
+from ling_edge.atomic import replacing
 
 # Routes repeat from token to token, drift with the topic, and favour some experts for good. One count that decays
 # slowly sees only the last, and loses to LRU in a small cache. Half-lives are in decode steps.
@@ -35,8 +36,7 @@ def load_usage(path: Path | None, keys: int) -> Tensor:
 
 def save_usage(path: Path, usage: Tensor) -> None:
     """Losing it costs only a cold start, so a folder that cannot be written is no error."""
-    draft = path.with_suffix(f".{os.getpid()}")
     with suppress(OSError, SafetensorError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_file({"usage": usage[_LASTING:].cpu()}, draft)
-        draft.replace(path)
+        with replacing(path) as partial:
+            save_file({"usage": usage[_LASTING:].cpu()}, partial)

@@ -37,7 +37,7 @@ class Portable:
     name = "portable"
     lanes, registers = 4, 32 if _ON_ARM else 16
     vectors = 4  # of rows, in the register tile
-    token_counts: tuple[int, ...] = (2, 1)  # the register tile's other side; each count is a compiled variant
+    most_tokens = 2  # its other side; each power of two up to this is a compiled variant
     centres_bytes = True  # whether `add_bytes` takes 128 from each code
 
     def add_bytes(self, builder: ir.IRBuilder, sums: ir.Value, codes: ir.Value, x: ir.Value) -> ir.Value:
@@ -60,7 +60,7 @@ class Portable:
 
 
 class ArmDot(Portable):
-    name, token_counts = "Arm dot product", (4, 2, 1)
+    name, most_tokens = "Arm dot product", 4
 
     def add_nibbles(self, builder: ir.IRBuilder, partial: ir.Value, codes: ir.Value, x: ir.Value) -> ir.Value:
         # As assembly, because LLVM refuses the intrinsic on any processor that it does not know by name.
@@ -72,7 +72,7 @@ class ArmDot(Portable):
 class Avx2(Portable):
     """A partial sum is two int16 a lane."""
 
-    name, lanes, registers, vectors, token_counts = "AVX2", 8, 16, 2, (4, 2, 1)
+    name, lanes, registers, vectors, most_tokens = "AVX2", 8, 16, 2, 4
 
     def add_bytes(self, builder: ir.IRBuilder, sums: ir.Value, codes: ir.Value, x: ir.Value) -> ir.Value:
         # Unsigned codes would saturate 16 bits, so their signs move to the activations.
@@ -105,7 +105,7 @@ class Avx2(Portable):
 class AvxVnni(Portable):
     """LLVM upgrades these all-int32 signatures by itself in the releases that take narrower types."""
 
-    name, lanes, registers, vectors, token_counts, centres_bytes = "AVX-VNNI", 8, 16, 2, (4, 2, 1), False
+    name, lanes, registers, vectors, most_tokens, centres_bytes = "AVX-VNNI", 8, 16, 2, 4, False
 
     def add_nibbles(self, builder: ir.IRBuilder, partial: ir.Value, codes: ir.Value, x: ir.Value) -> ir.Value:
         return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", partial.type, partial, codes, x)
@@ -121,7 +121,7 @@ class AvxVnni(Portable):
 
 
 class Avx512Vnni(AvxVnni):
-    name, lanes, registers, token_counts = "AVX-512 VNNI", 16, 32, (8, 4, 2, 1)
+    name, lanes, registers, most_tokens = "AVX-512 VNNI", 16, 32, 8
 
 
 def emit_pause(builder: ir.IRBuilder) -> None:

@@ -50,7 +50,8 @@ class Jobs(NamedTuple):
 
     @classmethod
     def empty(cls, program: Program, jobs: int, rows: int) -> "Jobs":
-        return cls(*(program.empty(*shape, dtype=torch.int64) for shape in ((jobs, 3), (rows,), (1,))))
+        words = functools.partial(program.empty, dtype=torch.int64)
+        return cls(words(jobs, 3), words(rows), words(1))
 
     def multiply(self, stack: Stack, x: Tensor, out: Tensor, residual: Tensor | None = None) -> Step:
         matrices = stack.tiles, _SCHEME_NUMBERS[stack.scheme.code], stack.columns

@@ -22,7 +22,7 @@ from ling_edge.kernels.cpu.isa import ISA
 from ling_edge.kernels.cpu.operand import GROUP, GROUP_WORDS, OUTLIER_WORDS, RUN
 from ling_edge.kernels.cpu.vector import FLOAT, INT16, INT32, INT64, broadcast, call_lanewise, constant, intrinsic
 
-TILE_ROWS, MOST_TOKENS = ISA.lanes * ISA.vectors, ISA.token_counts[0]
+TILE_ROWS, MOST_TOKENS = ISA.lanes * ISA.vectors, ISA.most_tokens
 LINE = 4 * TILE  # bytes: one word of each row of a tile, and a cache line
 # For each GROUP columns: one with every line of codes, and one with every reading of the first side.
 FETCHES = np.array([GROUP * s.bits // 32 + (GROUP // RUN if s.bits == 4 else len(s.sides)) for s in SCHEMES])
@@ -248,7 +248,7 @@ def _rotated_grid(builder: ir.IRBuilder, pairs: ir.Value) -> tuple[ir.Value, ir.
 def multiply_tile(
     typing: Any, scheme: Any, tiles: Any, columns: Any, tokens: Any, rows: Any, coming: Any, stride: Any
 ) -> Any:
-    """Multiplies the TILE_ROWS rows at the address `tiles` by `tokens` tokens, one of ISA.token_counts.
+    """Multiplies the TILE_ROWS rows at the address `tiles` by `tokens` tokens, a power of two up to MOST_TOKENS.
 
     `scheme` indexes SCHEMES. `rows` is the address of int64 [tokens, 2]: the addresses of each operand and result.
     It prefetches from the tiles at `coming`, FETCHES times a group and tile, `stride` bytes apart.
@@ -265,7 +265,7 @@ def multiply_tile(
 
         for number, scheme in enumerate(SCHEMES):
             with builder.if_then(builder.icmp_signed("==", chosen, INT64(number))):
-                for count in ISA.token_counts:
+                for count in (1 << power for power in range(MOST_TOKENS.bit_length())):
                     with builder.if_then(builder.icmp_signed("==", tokens, INT64(count))):
                         inputs, outputs = zip(*(addresses(INT64(token)) for token in range(count)), strict=True)
                         emitter = _Emitter(builder, scheme, tiles, columns, count)

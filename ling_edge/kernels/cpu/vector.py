@@ -21,7 +21,7 @@ INT8, INT16, INT32, INT64 = map(ir.IntType, (8, 16, 32, 64))
 # Numba's type hints lack some options, and count the typing context among an intrinsic's arguments.
 njit: Any = numba.njit
 intrinsic: Any = extending.intrinsic
-OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate, so nothing is counted
+OPTIONS: Any = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
 inline = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 

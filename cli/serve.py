@@ -1,0 +1,43 @@
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import ling_edge
+from ling_edge.cli.display import Bars, notify
+from ling_edge.cli.options import (
+    ContextOption,
+    Device,
+    DeviceOption,
+    DraftsOption,
+    GpuMemoryOption,
+    ModelArgument,
+    parse_size,
+)
+
+
+def serve(
+    model: ModelArgument,
+    host: Annotated[str, typer.Option(help="Any but this machine's own needs --api-key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
+    api_key: Annotated[str | None, typer.Option(envvar="LING_EDGE_API_KEY", help="Clients must send it.")] = None,
+    device: DeviceOption = Device.auto,
+    context: ContextOption = None,
+    gpu_memory: GpuMemoryOption = None,
+    drafts: DraftsOption = True,
+) -> None:
+    """Serve a model over the OpenAI API."""
+    gpu_bytes = parse_size("--gpu-memory", gpu_memory)
+    from ling_edge.server.running import listen, serving
+
+    with listen(host, port, api_key) as listener:
+        with Bars() as progress:
+            limits = {"context": context, "gpu_memory": gpu_bytes}
+            loaded = ling_edge.load(model, device, **limits, drafts=drafts, notify=notify, progress=progress)
+        name = Path(model).resolve().name if Path(model).is_dir() else model
+        address = f"[{host.strip('[]')}]" if ":" in host else host
+        with suppress(KeyboardInterrupt), serving(loaded, name, listener, api_key) as worker:
+            url = f"http://{address}:{listener.getsockname()[1]}/v1"
+            notify(f"Serving {name} at {url}, with a context of {loaded.context:,} tokens. Ctrl-C stops it.")
+            worker.run()

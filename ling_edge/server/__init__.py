@@ -1,0 +1,1 @@
+"""The OpenAI protocol over a loaded model."""

@@ -1,0 +1,67 @@
+"""The model's own log-probabilities, before temperature, penalties and grammars."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ling_edge.chat.model import Model
+
+_LEAST = -9999.0  # JSON has no infinity
+
+
+class _Scored(NamedTuple):
+    token: int
+    logprob: float | None
+    best: list[tuple[int, float]] | None
+
+
+class Logprobs:
+    def __init__(self, model: Model, count: int) -> None:
+        self._model, self._count, self._tokenizer = model, count, model.grammars.tokenizer
+        self._waiting: list[_Scored] = []
+        self._characters = 0
+
+    def open_with(self, token: int) -> None:
+        """A prompt's first token has no score."""
+        self._waiting.append(_Scored(token, None, None))
+
+    def watch(self, logits: Tensor, tokens: Sequence[int]) -> None:
+        scores = (logits + self._model.engine.sampler.bias).log_softmax(1).nan_to_num(_LEAST, neginf=_LEAST)
+        own, best = scores[range(len(tokens)), list(tokens)].tolist(), scores.topk(self._count)
+        for token, logprob, ids, values in zip(tokens, own, best.indices.tolist(), best.values.tolist(), strict=True):
+            self._waiting.append(_Scored(token, logprob, list(zip(ids, values, strict=True))))
+
+    def take_for_chat(self) -> dict[str, Any]:
+        def entry(token: int, logprob: float | None) -> dict[str, Any]:
+            return {"token": self._spelling(token), "logprob": logprob, "bytes": list(self._bytes(token))}
+
+        taken, self._waiting = self._waiting, []
+        return {
+            "content": [entry(*each[:2]) | {"top_logprobs": [entry(*b) for b in each.best or ()]} for each in taken]
+        }
+
+    def take_for_completion(self, most: int | None = None) -> dict[str, Any]:
+        taken, offsets = self._waiting[:most], []
+        del self._waiting[:most]
+        for each in taken:
+            offsets.append(self._characters)
+            self._characters += sum(byte & 0xC0 != 0x80 for byte in self._bytes(each.token))
+        return {
+            "tokens": [self._spelling(each.token) for each in taken],
+            "token_logprobs": [each.logprob for each in taken],
+            "top_logprobs": [
+                None if best is None else {self._spelling(token): value for token, value in [*best, (own, logprob)]}
+                for own, logprob, best in taken
+            ],
+            "text_offset": offsets,
+        }
+
+    def _bytes(self, token: int) -> bytes:
+        return self._tokenizer.decode_bytes([token])
+
+    def _spelling(self, token: int) -> str:
+        try:
+            return self._bytes(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes(token))

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from ling_edge.cli import bench, chat, demo, doctor, evaluate, export, plan, quantize, serve
+from ling_edge.cli import bench, chat, demo, doctor, evaluate, export, plan, quantize, serve, verify
 from ling_edge.cli.display import show_error
 from ling_edge.errors import LingEdgeError
 
@@ -21,6 +21,7 @@ app.command("serve")(serve.serve)
 app.command("quantize")(quantize.quantize)
 app.command("export")(export.export)
 app.command("eval")(evaluate.evaluate)
+app.command("verify")(verify.verify)
 app.command("bench")(bench.bench)
 app.command("plan")(plan.plan)
 app.command("doctor")(doctor.doctor)

@@ -33,7 +33,9 @@ class Method(StrEnum):
 
 def quantize(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A folder or hub id: a bf16, fp8 or int4 release.")],
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
+    out: Annotated[
+        Path, typer.Argument(metavar="OUT", help="A new or empty folder, or one that this command left unfinished.")
+    ],
     experts: Annotated[Experts, typer.Option(help="The routed experts, nearly all of the weights.")] = Experts.int4,
     dense: Annotated[
         Dense | None, typer.Option(help="The other large matrices.", show_default="int8; bf16 with --portable")
@@ -65,7 +67,7 @@ def quantize(
     if size := located.download[1]:
         notify(f"{located.label} needs a download of {decimal(size)}.")
     with Bars() as progress:
-        manifest = convert.quantize(located, out, recipe, progress, device=device, notify=once)
+        manifest = convert.quantize(located, out, recipe, progress, device=device, notify=once, keep_reference=True)
     show_table(
         [
             ("Model", str(out)),

@@ -1,5 +1,6 @@
 """Quantize Ling 3.0 and run it on one GPU or a CPU."""
 
+import functools
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,6 +43,7 @@ def load(
     from ling_edge.quant.cache import runnable_folder
 
     check_device(device)
+    notify = functools.cache(notify)  # a conversion chooses a device too
     limits = Limits(context, gpu_memory, drafts=drafts)
     folder = ModelFolder(runnable_folder(path, device, notify, progress))
     return Model(folder, ChatFiles(folder.path, folder.config), start_engine(folder, device, limits, notify, progress))

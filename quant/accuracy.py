@@ -1,16 +1,18 @@
 """What quantizing cost: models' next-token distributions against their reference's, over a text."""
 
 import functools
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-import transformers
 
+from ling_edge.cache_folder import cache_path
 from ling_edge.chat.files import ChatFiles
-from ling_edge.engine.devices import check_device, cuda_obstacle, free_gpu_bytes, release_gpu_memory
+from ling_edge.engine.devices import check_device, release_gpu_memory
 from ling_edge.engine.startup import Limits, start_engine
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
@@ -18,19 +20,16 @@ from ling_edge.format.manifest import Manifest
 from ling_edge.progress import Notify, Progress, no_notices, no_progress
 from ling_edge.quant.cache import runnable_folder
 from ling_edge.quant.checkpoint import Checkpoint
-from ling_edge.quant.output import require_space
-from ling_edge.quant.passages import SEQUENCE_TOKENS, Passage, Text, cut_passages
-from ling_edge.quant.reference import Reference
-from ling_edge.quant.reference_cache import cached
+from ling_edge.quant.passages import SEQUENCE_TOKENS, Text, cut_passages
+from ling_edge.quant.reference import Tracing
 from ling_edge.quant.report import ModelReport, Report, Tally, weight_bytes
 from ling_edge.quant.source import Source
-from ling_edge.quant.trace import SAMPLE_STRIDE, Head, Scores, Trace, score, trace_model
+from ling_edge.quant.trace import Scores, trace_model
+from ling_edge.quant.window import open_checkpoint
+from ling_edge.quant.yardstick import Yardstick, batches, reference_device
 
 SHORT_TOKENS = 2048
-_BATCH_TOKENS = 24_576  # per pass of the reference over its weights; this bounds memory on long texts
-_REFERENCE_GPU_BYTES = 7_000_000_000  # a batch in one layer, or two heads, at flash's widths
 _SCORING_GPU_BYTES = 1_000_000_000  # two sets of logits, and what comparing them takes
-_CACHE_VERSION = 1  # to be raised when the meaning of a Trace or of Scores changes
 _SAME_IN_BOTH = ("vocabulary", "hidden", "layers", "dense_layers", "experts", "experts_per_token")
 
 
@@ -58,18 +57,18 @@ def evaluate(
     """`models` are whatever `ling_edge.load` takes. Without `text`, the default one is read."""
     check_device(device)
     text, subjects = text or Text.read(), _subjects(models, source, device, notify, progress)
-    require_space(source.download)
-    checkpoint = Checkpoint(source.fetch(progress))
-    architecture, files = checkpoint.architecture, ChatFiles(checkpoint.folder, checkpoint.config)
-    passages, floors = cut_passages(text, files, architecture.context, max_tokens), []
-    reference_device, notify = _reference_device(device), functools.cache(notify)  # say each thing once
-    for batch in _batches(passages):
-        yardstick = _Yardstick(checkpoint, source.revision, reference_device, batch, progress)
-        for subject in subjects:
-            subject.batches.append(_run(subject, yardstick, notify, progress))
-        if noise_floor:
-            floors.append(yardstick.noise_floor())
-        del yardstick  # before the next is made
+    notify, floors = functools.cache(notify), []  # say each thing once
+    with _opened(source, notify, progress) as checkpoint:
+        architecture, files = checkpoint.architecture, ChatFiles(checkpoint.folder, checkpoint.config)
+        passages, place = cut_passages(text, files, architecture.context, max_tokens), reference_device(device)
+        for batch in batches(passages):
+            yardstick = Yardstick(checkpoint, source.revision, place, batch, progress)
+            yardstick.trace  # noqa: B018  # before a model takes the memory
+            for subject in subjects:
+                subject.batches.append(_run(subject, yardstick, notify, progress))
+            if noise_floor:
+                floors.append(yardstick.noise_floor())
+            del yardstick  # before the next is made
     tally, scores = Tally(architecture, passages), [Scores.join(subject.batches) for subject in subjects]
     reports = [_model_report(subject, tally, own, scores[0]) for subject, own in zip(subjects, scores, strict=True)]
     floor = tally.measurement(Scores.join(floors)) if floors else None
@@ -83,37 +82,40 @@ def short_report(model: Path, source: Source, device: str, notify: Notify, progr
     )
 
 
-class _Yardstick:
-    """The reference's results over one batch."""
+class ReferenceCompanion:
+    """Takes the reference through the layers beside a conversion, over the texts of the short report and of `eval`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, revision: str, device: torch.device, batch: list[Passage], progress: Progress
+        self, checkpoint: Checkpoint, files: ChatFiles, revision: str, device: str, progress: Progress
     ) -> None:
-        self.inputs = [passage.inputs for passage in batch]
-        self._checkpoint, self._device, self._progress = checkpoint, device, progress
-        self._targets = torch.tensor([token for passage in batch for token in passage.targets])
-        tokens = [passage.tokens for passage in batch]
-        self._key = _CACHE_VERSION, SAMPLE_STRIDE, transformers.__version__, revision, tokens
-        self._reference = reference = Reference(checkpoint, device)
-        self._trace = Trace(**cached(("trace", self._key), lambda: reference.trace(self.inputs, progress)._asdict()))
+        self._yardsticks, self._tracings = list[Yardstick](), list[Tracing]()
+        for most, dtypes in ((SHORT_TOKENS, [torch.float32]), (None, [torch.float32, torch.bfloat16])):
+            for batch in batches(cut_passages(Text.read(), files, checkpoint.architecture.context, most)):
+                self._yardsticks.append(Yardstick(checkpoint, revision, reference_device(device), batch, progress))
+                self._tracings += map(self._yardsticks[-1].begin, dtypes)
+        self.tensors = {
+            f"reference.{number}.{name}": tensor
+            for number, tracing in enumerate(self._tracings)
+            for name, tensor in tracing.tensors.items()
+        }
 
-    @functools.cached_property
-    def _head(self) -> Head:
-        return self._reference.head()
+    def advance(self) -> None:
+        for tracing in self._tracings:
+            tracing.advance()
 
-    def score(self, name: str, trace: Trace, head: Head) -> Scores:
-        architecture = self._checkpoint.architecture
-        scores = score(architecture, (trace, head), (self._trace, self._head), self._targets, self._progress)
-        if not all(values.isfinite().all() for values in scores):
-            raise LingEdgeError(f"The scores of {name} are NaN or infinite, so its files are damaged. Replace them.")
-        return scores
+    def save(self) -> None:
+        while self._yardsticks:  # one head in memory at a time
+            self._yardsticks.pop().save()
 
-    def noise_floor(self) -> Scores:
-        def compute() -> dict[str, torch.Tensor]:
-            rounded = Reference(self._checkpoint, self._device, torch.bfloat16)
-            return self.score("the reference", rounded.trace(self.inputs, self._progress), rounded.head())._asdict()
 
-        return Scores(**cached(("noise floor", self._device.type, self._key), compute))
+@contextmanager
+def _opened(source: Source, notify: Notify, progress: Progress) -> Iterator[Checkpoint]:
+    scratch = cache_path("shards", source.revision)
+    try:
+        with open_checkpoint(source, scratch, (scratch, 0), notify, progress) as checkpoint:
+            yield checkpoint
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _subjects(
@@ -135,27 +137,7 @@ def _subjects(
     return subjects
 
 
-def _reference_device(device: str) -> torch.device:
-    """It holds one layer at a time, so it can use a GPU that the model does not fit."""
-    if device not in ("auto", "cuda") or cuda_obstacle():
-        return torch.device("cpu")
-    return torch.device("cuda" if device == "cuda" or free_gpu_bytes() > _REFERENCE_GPU_BYTES else "cpu")
-
-
-def _batches(passages: list[Passage]) -> Iterator[list[Passage]]:
-    batch, size = list[Passage](), 0
-    for passage in passages:
-        # Every sequence has a sampled token, which holds as much as a stride of others.
-        weight = max(len(passage.targets), SAMPLE_STRIDE)
-        if batch and size + weight > _BATCH_TOKENS:
-            yield batch
-            batch, size = [], 0
-        batch.append(passage)
-        size += weight
-    yield batch
-
-
-def _run(subject: _Subject, yardstick: _Yardstick, notify: Notify, progress: Progress) -> Scores:
+def _run(subject: _Subject, yardstick: Yardstick, notify: Notify, progress: Progress) -> Scores:
     folder = ModelFolder(subject.path)
     limits = Limits(
         min(SEQUENCE_TOKENS, folder.architecture.context), spared_gpu_bytes=_SCORING_GPU_BYTES, drafts=False

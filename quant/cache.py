@@ -3,13 +3,15 @@
 import hashlib
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from ling_edge.cache_folder import cache_root
+from ling_edge.errors import LingEdgeError
 from ling_edge.format.json_file import read_json
-from ling_edge.format.manifest import FORMAT_VERSION, MANIFEST
+from ling_edge.format.manifest import FORMAT_VERSION, MANIFEST, Manifest
 from ling_edge.progress import Notify, Progress
 from ling_edge.quant.output import require_space
 from ling_edge.quant.recipe import Recipe
@@ -21,7 +23,8 @@ _INT4_RELEASES = {  # by hidden size
 }
 
 
-def runnable_folder(name: str | Path, device: str, notify: Notify, progress: Progress) -> Path:
+def runnable_folder(name: str | Path, device: str | None, notify: Notify, progress: Progress) -> Path:
+    """Without a device, nothing is converted."""
     try:
         source, recipe = locate(name), Recipe()
     except Unreachable:
@@ -35,16 +38,22 @@ def runnable_folder(name: str | Path, device: str, notify: Notify, progress: Pro
     cached = cache_root() / f"{_readable(source.label)}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     if (cached / MANIFEST).exists():
         return cached
+    for path in cache_root().glob(f"{_readable(source.label)}-*/{MANIFEST}"):  # perhaps only the model card is new
+        with suppress(LingEdgeError):
+            if Manifest.read(path.parent).fingerprint == recipe.fingerprint(source.contents):
+                return path.parent
     if source.converted:
         if size := source.download[1]:
             notify(f"Downloading {source.label}: {decimal(size)}.")
         require_space(source.download)
         return source.fetch(progress)
+    if device is None:
+        raise LingEdgeError(f"{source.label} is not quantized yet. Name a folder that `ling-edge quantize` wrote.")
     notify(_announcement(source, recipe, cached))
     from ling_edge.quant.convert import quantize  # compiles the rounding kernel
 
     device = "cpu" if device == "reference" else device  # the twin would take days over the text
-    quantize(source, cached, recipe, progress, device=device)
+    quantize(source, cached, recipe, progress, device=device, notify=notify)
     return cached
 
 

@@ -20,6 +20,8 @@ from ling_edge.quant.shards import Shards
 
 _FLOATS = ("BF16", "F16", "F32")
 _FP8_BLOCK = 128
+_TEXT_TOWER_DEFAULTS = {"num_shared_experts": 1, "rope_interleave": True, "hidden_act": "silu", "use_bias": False}
+_VISION_SETTINGS = ("text_config", "vision_", "image_", "video_", "mrope_section", "norm_query_embeds")
 _FP4_REFUSAL = "This is the fp4 (MXFP4) release, which ling-edge does not read. Use the bf16, fp8 or int4 release."
 
 
@@ -27,6 +29,16 @@ class Codes(NamedTuple):
     scheme: Scheme
     codes: Tensor
     scales: Tensor
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Of a vision-language relative, its text tower's: for text, its three axes of positions are all the same."""
+    config = read_json(path)
+    if config.get("model_type") != "bailing_moe_v3_vl" or not isinstance(config.get("text_config"), dict):
+        return config
+    merged = _TEXT_TOWER_DEFAULTS | config | config["text_config"]
+    kept = {key: value for key, value in merged.items() if not key.startswith(_VISION_SETTINGS)}
+    return kept | {"architectures": ["BailingMoeV3ForCausalLM"], "model_type": "bailing_hybrid"}
 
 
 def source_architecture(config: dict[str, Any]) -> Architecture:
@@ -40,25 +52,30 @@ def source_architecture(config: dict[str, Any]) -> Architecture:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, window: Shards | None = None) -> None:
+        """With a window, shards come and go, so each tensor is checked only when it is read."""
         if (folder / MANIFEST).exists():
             raise LingEdgeError(f"{folder} is already a ling-edge model. Give the checkpoint that it was made from.")
         self.folder = folder
-        self.config = read_json(folder / "config.json")
+        self.config = read_config(folder / "config.json")
         self.architecture = source_architecture(self.config)
-        self._shards = Shards(folder)
-        if not any(name.startswith(f"model.layers.{self.architecture.layers}.") for name in self._shards.entries):
+        self._shards, self.windowed = window or Shards(folder), window is not None
+        if not any(name.startswith(f"model.layers.{self.architecture.layers}.") for name in self._shards.files):
             self.architecture = replace(self.architecture, mtp_layers=0)  # transformers drops them when it saves
         beyond = f"model.layers.{self.architecture.layers + self.architecture.mtp_layers}.input_layernorm.weight"
-        if beyond in self._shards.entries and beyond.replace("input_layernorm", "enorm") not in self._shards.entries:
+        if beyond in self._shards.files and beyond.replace("input_layernorm", "enorm") not in self._shards.files:
             raise LingEdgeError(f"{folder} holds more layers than its config.json names. Use the release's own config.")
         self.shapes = published_shapes(self.architecture)
-        self._schemes = {name: self._check(self._spelling(name), shape) for name, shape in self.shapes.items()}
-        self.release = next((scheme.code for scheme in (INT4, FP8) if scheme in self._schemes.values()), "bf16")
+        self._schemes: dict[str, Scheme | None] = {}
+        for name in () if window else self.shapes:
+            self._scheme(name)
+        suffixes = {"int4": "_packed", "fp8": "_scale_inv"}
+        held = (kind for kind, end in suffixes.items() if any(name + end in self._shards.files for name in self.shapes))
+        self.release = next(held, "bf16")
 
     def codes(self, name: str, scheme: Scheme) -> Codes | None:
         """The release's own codes and scales, if it holds this matrix in `scheme`."""
-        if self._schemes[name] is not scheme:
+        if self._scheme(name) is not scheme:
             return None
         stored, (rows, columns) = self._spelling(name), self.shapes[name]
         if scheme is INT4:
@@ -74,9 +91,14 @@ class Checkpoint:
 
     def weights(self, name: str) -> Tensor:
         """In the precision of the release, or in float32 where that is quantized."""
-        scheme = self._schemes[name]
+        scheme = self._scheme(name)
         codes = scheme and self.codes(name, scheme)
         return dequantize(*codes) if codes else self._read_finite(self._spelling(name)).view(self.shapes[name])
+
+    def _scheme(self, name: str) -> Scheme | None:
+        if name not in self._schemes:
+            self._schemes[name] = self._check(self._spelling(name), self.shapes[name])
+        return self._schemes[name]
 
     def _read_finite(self, stored: str) -> Tensor:
         tensor = self._shards.read(stored)
@@ -89,11 +111,11 @@ class Checkpoint:
     def _spelling(self, name: str) -> str:
         """transformers saves KDA's output projection under MLA's name for it."""
         other = name.replace(".o_proj.", ".dense.")
-        return other if other in self._shards.entries else name
+        return other if other in self._shards.files else name
 
     def _check(self, stored: str, shape: Shape) -> Scheme | None:
-        entries = self._shards.entries
-        dtype = entries[stored].dtype if stored in entries else None
+        entries = self._shards.files
+        dtype, found = self._shards.entry(stored) or (None, ())
         if len(shape) == 2 and f"{stored}_packed" in entries:
             if f"{stored}_zero_point" in entries or f"{stored}_g_idx" in entries:
                 raise LingEdgeError(f"{stored} has zero points or reordered groups. Use an official release.")
@@ -111,12 +133,12 @@ class Checkpoint:
             blocks = tuple(-(-size // _FP8_BLOCK) for size in shape)
             self._expect(f"{stored}_scale_inv", (*_FLOATS, "F8_E8M0", "U8"), blocks)
             return FP8
-        flat_convolution = len(shape) == 3 and dtype and len(entries[stored].shape) == 2
+        flat_convolution = len(shape) == 3 and len(found) == 2
         self._expect(stored, _FLOATS, shape[::2] if flat_convolution else shape)
         return None
 
     def _expect(self, stored: str, dtypes: tuple[str, ...], shape: Shape) -> None:
-        entry = self._shards.entries.get(stored)
+        entry = self._shards.entry(stored)
         if entry is None:
             raise LingEdgeError(f"The tensor {stored} is missing from {self.folder}. Download the checkpoint again.")
         if entry.dtype not in dtypes or entry.shape != shape:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -12,26 +13,33 @@ from ling_edge.chat.files import CHAT_FILES, ChatFiles
 from ling_edge.engine.devices import check_device, open_backend
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.experts import PAGE
-from ling_edge.format.manifest import Coverage, Manifest
+from ling_edge.format.integrity import checksum
+from ling_edge.format.manifest import MANIFEST, Coverage, Manifest
 from ling_edge.format.schemes import FP8
 from ling_edge.format.tensors import Stored, stored_files, stored_tensors
-from ling_edge.kernels.interface import Backend
 from ling_edge.progress import Notify, Progress, no_notices, no_progress
 from ling_edge.quant.budget import PROBE_TOKENS, affordable_layers, choose_layers
 from ling_edge.quant.calibration_text import draw_sequences, read_calibration, token_budget
 from ling_edge.quant.card import write_card
 from ling_edge.quant.checkpoint import Checkpoint
+from ling_edge.quant.corpus import Document
 from ling_edge.quant.experts import SEARCHED
+from ling_edge.quant.journal import Journal
 from ling_edge.quant.layerwise import Layer, Stream
-from ling_edge.quant.output import copy_chat_files, leftovers, require_space, writing_model
+from ling_edge.quant.output import JOURNAL, MODEL, SHARDS, clear_lock, copy_chat_files, remove_leftovers, writing
 from ling_edge.quant.packer import Packer
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.source import Source
+from ling_edge.quant.window import open_checkpoint
 from ling_edge.quant.writer import Streamed, write_safetensors
+
+if TYPE_CHECKING:
+    from ling_edge.quant.accuracy import ReferenceCompanion
 
 # The folder holds no remote code, and its quantization is the manifest's to describe.
 _DROPPED_SETTINGS = ("auto_map", "quantization_config")
 _SCANT = 1 / 8  # of the token budget
+_REFERENCE_TOKENS = 80_000  # at most: what the default text's traces weigh, in float32 streams
 
 
 def quantize(
@@ -42,82 +50,144 @@ def quantize(
     *,
     device: str = "auto",
     notify: Notify = no_notices,
+    keep_reference: bool = False,
 ) -> Manifest:
+    """With `keep_reference`, what `eval` needs of shards that have to be dropped is saved on the way."""
     # Whatever can be refused is refused before the download.
     check_device(device)
-    recipe, reclaimable = replace(recipe, from_int4=source.is_int4), sum(path.stat().st_size for path in leftovers(out))
+    architecture, fingerprint = source.architecture, recipe.fingerprint(source.contents)
+    if (out / MANIFEST).is_file() and (finished := Manifest.read(out)).fingerprint == fingerprint:
+        notify(f"{out} already holds this model.")
+        clear_lock(out)
+        return finished
+    recipe = replace(recipe, from_int4=source.is_int4)
     pieces = read_calibration(recipe.calibration) if recipe.calibrates or recipe.upgrades else []
-    require_space(source.download, (out, _planned_bytes(recipe, source.architecture) - reclaimable))
-
-    checkpoint = Checkpoint(source.fetch(progress))
-    architecture, recipe = checkpoint.architecture, replace(recipe, from_int4=checkpoint.release == "int4")
-    draw = partial(
-        draw_sequences, pieces, ChatFiles(checkpoint.folder, checkpoint.config), context=architecture.context
-    )
-    fp8_count, budget = (
-        affordable_layers(recipe, architecture, _other_bytes(checkpoint)),
-        token_budget(architecture.experts),
-    )
-    some_int4 = fp8_count < architecture.layers - architecture.dense_layers
-    stream = Stream.embed(checkpoint, draw(budget)) if recipe.calibrates and some_int4 else None
-    if stream and len(stream.x) < _SCANT * budget:
-        notify(
-            f"The calibration text has only {len(stream.x):,} of the {budget:,} tokens that could be used. "
-            "A longer one, or the default, would give a more accurate model."
-        )
-    searching = device if recipe.rounding in ("calibrated", "fast") or recipe.upgrades else "cpu"
-    backend = open_backend(searching, _gpu_bytes(recipe, architecture, stream), notify, progress)
-    packer = Packer(checkpoint, recipe, backend.device)
-    if fp8_count:
-        recipe = replace(recipe, fp8_layers=choose_layers(packer, backend, draw(PROBE_TOKENS), fp8_count, progress))
-    elif recipe.max_bytes is not None:
-        cause = "fp8 cannot improve on an int4 release" if recipe.from_int4 else "--max-size leaves no room for fp8"
-        notify(f"Every layer's experts stay int4: {cause}.")
-
-    done, total = 0, recipe.weight_bytes(architecture)
-
-    def count(size: int) -> None:
-        nonlocal done
-        done += size
-        progress("Calibrating and quantizing" if stream else "Quantizing", done, total)
-
-    with writing_model(out, total) as seal:
-        config = {key: value for key, value in checkpoint.config.items() if key not in _DROPPED_SETTINGS}
-        (out / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-        copy_chat_files(checkpoint.folder, out)
-        routed = _write_weights(out, replace(packer, recipe=recipe, count=count), backend, stream)
-        text = recipe.calibration.name if recipe.calibration else "default"
-        coverage = Coverage(text, len(stream.x), routed) if stream else None
-        origin = source.label, checkpoint.release, architecture.mtp_layers
-        manifest = Manifest(*origin, recipe.schemes(architecture), recipe.rounding if some_int4 else None, coverage)
+    size = _planned_bytes(recipe, architecture)
+    with writing(out, MODEL) as seal:
+        journal = Journal.read(out, fingerprint)
+        remove_leftovers(out, MODEL, [*journal.checksums, JOURNAL, SHARDS] if journal.checksums else [])
+        if journal.checksums:
+            notify(f"Going on from where the last run stopped, with {len(journal.checksums)} files finished.")
+        size -= sum((out / name).stat().st_size for name in journal.checksums)
+        # A journal lies beside its successor for a moment.
+        tokens = token_budget(architecture.experts) * recipe.calibrates
+        tokens += _REFERENCE_TOKENS * bool(keep_reference and source.missing_shards)
+        size += 2 * 4 * architecture.hidden * tokens
+        with open_checkpoint(source, out / SHARDS, (out, size), notify, progress) as checkpoint:
+            recipe = replace(recipe, from_int4=checkpoint.release == "int4")
+            conversion = _Conversion(checkpoint, recipe, journal, pieces, device, notify, progress)
+            if keep_reference and checkpoint.windowed:
+                conversion.take_along(source.revision, device)
+            conversion.write(out)
+        manifest = conversion.manifest(source.label, out)
         write_card(out, manifest, None)
         seal(manifest.to_json())
     return manifest
 
 
-def _write_weights(out: Path, packer: Packer, backend: Backend, stream: Stream | None) -> dict[str, list[int]]:
-    """Returns the tokens that reached each expert. The text does not pass through MTP layers."""
-    architecture, routed = packer.checkpoint.architecture, dict[str, list[int]]()
+class _Conversion:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        recipe: Recipe,
+        journal: Journal,
+        pieces: list[Document],
+        device: str,
+        notify: Notify,
+        progress: Progress,
+    ) -> None:
+        self._checkpoint, self._journal, self._progress = checkpoint, journal, progress
+        a, self._files = checkpoint.architecture, ChatFiles(checkpoint.folder, checkpoint.config)
+        draw, budget = partial(draw_sequences, pieces, self._files, context=a.context), token_budget(a.experts)
+        fp8_count = affordable_layers(recipe, a, _other_bytes(checkpoint))
+        self._some_int4 = fp8_count < a.layers - a.dense_layers
+        self._stream = stream = (
+            Stream.embed(checkpoint, draw(budget)) if recipe.calibrates and self._some_int4 else None
+        )
+        if stream and len(stream.x) < _SCANT * budget:
+            notify(
+                f"The calibration text has only {len(stream.x):,} of the {budget:,} tokens that could be used. "
+                "A longer one, or the default, would give a more accurate model."
+            )
+        searching = device if recipe.rounding in ("calibrated", "fast") or recipe.upgrades else "cpu"
+        self._backend = open_backend(searching, _gpu_bytes(recipe, a, stream), notify, progress)
+        packer = Packer(checkpoint, recipe, self._backend.device)
+        if fp8_count and journal.fp8_layers is None:
+            journal.fp8_layers = sorted(choose_layers(packer, self._backend, draw(PROBE_TOKENS), fp8_count, progress))
+        elif recipe.max_bytes is not None and not fp8_count:
+            cause = "fp8 cannot improve on an int4 release" if recipe.from_int4 else "--max-size leaves no room for fp8"
+            notify(f"Every layer's experts stay int4: {cause}.")
+        self._recipe = replace(recipe, fp8_layers=frozenset(journal.fp8_layers or ()))
+        self._packer = replace(packer, recipe=self._recipe, count=self._count)
+        self._done, self._total = 0, self._recipe.weight_bytes(a)
+        self._carried = {"calibration": stream.x} if stream else {}  # from layer to layer
+        self._companion: ReferenceCompanion | None = None
 
-    def streamed(stored: Stored, pieces: Iterable[Tensor]) -> Streamed:
-        return Streamed(stored.name, *stored.on_disk(packer.recipe.scheme(stored)), (piece.cpu() for piece in pieces))
+    def take_along(self, revision: str, device: str) -> None:
+        from ling_edge.quant.accuracy import ReferenceCompanion  # takes seconds to import
 
-    for file, contents in stored_files(architecture).items():
-        index = contents[0].layer
-        if stream is None or index is None or index >= architecture.layers:
-            write_safetensors(out / file, [streamed(stored, packer.pieces(stored)) for stored in contents])
-            continue
-        layer = Layer(packer, backend, index)
+        companion = ReferenceCompanion(self._checkpoint, self._files, revision, device, self._progress)
+        if not self._journal.checksums or companion.tensors.keys() <= set(self._journal.tensors):
+            self._companion, self._carried = companion, self._carried | companion.tensors
+
+    def write(self, out: Path) -> None:
+        checkpoint, journal = self._checkpoint, self._journal
+        config = {key: value for key, value in checkpoint.config.items() if key not in _DROPPED_SETTINGS}
+        (out / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+        copy_chat_files(checkpoint.folder, out)
+        journal.restore(out, self._carried)
+        for file, contents in stored_files(checkpoint.architecture).items():
+            if file in journal.checksums:
+                self._total -= sum(stored.size(self._recipe.scheme(stored)) for stored in contents)
+                continue
+            index = contents[0].layer
+            in_trunk = index is not None and index < checkpoint.architecture.layers
+            journal.checksums[file] = write_safetensors(
+                out / file, self._tensors(contents, index if in_trunk else None)
+            )
+            if self._companion and in_trunk:
+                self._companion.advance()
+            journal.write(out, self._carried)
+        if self._companion:
+            self._companion.save()
+
+    def manifest(self, label: str, out: Path) -> Manifest:
+        recipe, a, journal = self._recipe, self._checkpoint.architecture, self._journal
+        text = recipe.calibration.name if recipe.calibration else "default"
+        small = {name: checksum(out / name) for name in ("config.json", *CHAT_FILES) if (out / name).exists()}
+        return Manifest(
+            source=label,
+            release=self._checkpoint.release,
+            mtp_layers=a.mtp_layers,
+            schemes=recipe.schemes(a),
+            method=recipe.rounding if self._some_int4 else None,
+            calibration=Coverage(text, len(self._stream.x), journal.routed) if self._stream else None,
+            checksums=journal.checksums | small,
+            fingerprint=journal.fingerprint,
+        )
+
+    def _tensors(self, contents: list[Stored], index: int | None) -> list[Streamed]:
+        """`index` is that of a layer through which the text passes."""
+        stream = self._stream
+
+        def streamed(stored: Stored, pieces: Iterable[Tensor]) -> Streamed:
+            return Streamed(stored.name, *stored.on_disk(self._recipe.scheme(stored)), map(Tensor.cpu, pieces))
+
+        if stream is None or index is None:
+            return [streamed(stored, self._packer.pieces(stored)) for stored in contents]
+        layer = Layer(self._packer, self._backend, index)
         layer.attend(stream)
-        traffic = layer.traffic(stream) if layer.experts and packer.recipe.scheme(layer.experts) in SEARCHED else None
+        traffic = layer.traffic(stream) if layer.experts and self._recipe.scheme(layer.experts) in SEARCHED else None
         if layer.experts and traffic:
-            routed[layer.experts.name] = traffic.counts
+            self._journal.routed[layer.experts.name] = traffic.counts
         layer.round_experts(traffic)
-        if index + 1 < architecture.layers:
+        if index + 1 < self._checkpoint.architecture.layers:
             layer.feed_forward(stream)
-        write_safetensors(out / file, [streamed(stored, layer.tensors[stored.name].split(64)) for stored in contents])
-        del layer, traffic  # before the next are made
-    return routed
+        return [streamed(stored, layer.tensors[stored.name].split(64)) for stored in contents]
+
+    def _count(self, size: int) -> None:
+        self._done += size
+        self._progress("Calibrating and quantizing" if self._stream else "Quantizing", self._done, self._total)
 
 
 def _planned_bytes(recipe: Recipe, architecture: Architecture) -> int:

@@ -14,7 +14,7 @@ from ling_edge.format.schemes import BF16, FP8, INT4
 from ling_edge.format.tensors import Kind, Stored, stored_files
 from ling_edge.progress import Progress, no_progress
 from ling_edge.quant.encodings import ENCODINGS, Encoding, quantization_config
-from ling_edge.quant.output import Contents, copy_chat_files, leftovers, require_space, writing
+from ling_edge.quant.output import Contents, copy_chat_files, leftovers, remove_leftovers, require_space, writing
 from ling_edge.quant.shards import INDEX
 from ling_edge.quant.source import Source
 from ling_edge.quant.unpack import expert_matrices, plain_tensors
@@ -50,7 +50,9 @@ def export(
         done += tensor.size
         progress("Exporting", done, total)
 
-    with writing(out, _CHECKPOINT, total + _LISTING_BYTES * len(weight_map)) as seal:
+    with writing(out, _CHECKPOINT) as seal:
+        remove_leftovers(out, _CHECKPOINT)
+        require_space((out, total + _LISTING_BYTES * len(weight_map)))
         seal(json.dumps(config, indent=2))
         copy_chat_files(folder.path, out)
         for file, tensors in shards.items():

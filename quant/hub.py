@@ -20,7 +20,8 @@ from huggingface_hub.utils import tqdm
 
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.manifest import MANIFEST
-from ling_edge.progress import Progress
+from ling_edge.progress import Progress, no_progress
+from ling_edge.quant.shards import INDEX, listed_tensors
 from ling_edge.quant.source import Source, Unreachable, is_needed
 
 _LISTING_SECONDS = 15
@@ -57,8 +58,34 @@ class HubSource(Source):
     def download(self) -> tuple[Path, int]:
         return self.folder, sum(file.size or 0 for file in self._files if not self._is_held(file))
 
-    def fetch(self, progress: Progress) -> Path:
-        done, total = 0, self.download[1]
+    @property
+    def contents(self) -> str:
+        return repr(sorted((file.rfilename, _content_id(file)) for file in self._files) or self.revision)
+
+    @property
+    def missing_shards(self) -> dict[str, int]:
+        shards = (file for file in self._files if file.rfilename.endswith(".safetensors"))
+        return {file.rfilename: file.size or 0 for file in shards if not self._is_held(file)}
+
+    def fetch(self, progress: Progress, weights: bool = True) -> Path:
+        if not self._files:
+            return self.folder
+        shards = [file for file in self._files if file.rfilename.endswith(".safetensors")]
+        self._download([file for file in self._files if file not in shards], no_progress)
+        if (self.folder / INDEX).exists():
+            listed = set(listed_tensors(self.folder).values())
+            shards = [file for file in shards if file.rfilename in listed]
+        self._download([file for file in shards if weights or self._is_held(file)], progress)
+        if weights:
+            with suppress(HTTPError, OSError):  # only now does the cache's branch move to this commit, for offline use
+                hf_hub_download(self._repository, "config.json", revision=self._asked_for, tqdm_class=_silent_bar())
+        return self.folder
+
+    def fetch_shard(self, name: str, folder: Path, progress: Progress) -> None:
+        self._download([file for file in self._files if file.rfilename == name], progress, folder)
+
+    def _download(self, files: list[RepoSibling], progress: Progress, folder: Path | None = None) -> None:
+        done, total = 0, sum(file.size or 0 for file in files if not self._is_held(file))
 
         def count(size: int) -> None:
             nonlocal done
@@ -67,13 +94,10 @@ class HubSource(Source):
 
         with self._explained():
             # One by one on this thread: Ctrl-C does not reach the workers of snapshot_download.
-            for name in (file.rfilename for file in self._files if not (self.folder / file.rfilename).exists()):
-                hf_hub_download(self._repository, name, revision=self.revision, tqdm_class=_silent_bar(count))
+            for name in (file.rfilename for file in files if not (self.folder / file.rfilename).exists()):
+                bar = _silent_bar(count)
+                hf_hub_download(self._repository, name, revision=self.revision, local_dir=folder, tqdm_class=bar)
         progress("Downloading", total, total)
-        if self._files:
-            with suppress(HTTPError, OSError):  # only now does the cache's branch move to this commit, for offline use
-                hf_hub_download(self._repository, "config.json", revision=self._asked_for, tqdm_class=_silent_bar())
-        return self.folder
 
     def fetch_file(self, name: str) -> Path:
         if not (self.folder / name).exists():
@@ -83,7 +107,7 @@ class HubSource(Source):
 
     def _is_held(self, file: RepoSibling) -> bool:
         """Under this commit, or by content under an earlier one."""
-        blob = self.folder.parents[1] / "blobs" / str(file.lfs.sha256 if file.lfs else file.blob_id)
+        blob = self.folder.parents[1] / "blobs" / _content_id(file)
         return (self.folder / file.rfilename).exists() or blob.exists()
 
     @contextmanager
@@ -108,6 +132,10 @@ class HubSource(Source):
                 f"Fetching {name} from the hub failed ({cause}). Check your connection and try again: finished files "
                 "are kept. If you meant a folder, there is none of that name."
             ) from None
+
+
+def _content_id(file: RepoSibling) -> str:
+    return str(file.lfs.sha256 if file.lfs else file.blob_id)
 
 
 def _silent_bar(count: Callable[[int], None] = lambda size: None) -> type[tqdm]:

@@ -4,11 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ling_edge.errors import LingEdgeError
-from ling_edge.format.json_file import read_json
 from ling_edge.format.manifest import MANIFEST, Manifest
 from ling_edge.format.schemes import INT4, Scheme
 from ling_edge.format.weights import Weights
-from ling_edge.quant.checkpoint import source_architecture
+from ling_edge.quant.checkpoint import read_config, source_architecture
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.source import is_int4_release, locate
 
@@ -17,10 +16,10 @@ def outline(name: str, experts: Scheme | None = None) -> tuple[str, Weights]:
     """A label, and weights with no tensors. `name` is a model, a checkpoint or just its config."""
     path = Path(name).expanduser()
     if path.is_file() or (path.suffix == ".json" and not path.exists()):
-        label, config, manifest = path.name, read_json(path), None
+        label, config, manifest = path.name, read_config(path), None
     else:
         source = locate(name)
-        label, config = source.label, read_json(source.folder / "config.json")
+        label, config = source.label, read_config(source.folder / "config.json")
         manifest = Manifest.read(source.fetch_file(MANIFEST).parent) if source.converted else None
     architecture = source_architecture(config)
     if manifest is None:

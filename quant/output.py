@@ -2,8 +2,8 @@
 
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,10 @@ from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
 from ling_edge.chat.files import CHAT_FILES
-from ling_edge.errors import LingEdgeError
+from ling_edge.errors import LingEdgeError, Setback
 from ling_edge.format.manifest import MANIFEST
 
+JOURNAL, SHARDS = "resume.safetensors", "shards.partial"
 _LOCK = "ling-edge.lock"
 _SPARE_BYTES = 32_000_000  # for headers and the tokenizer
 
@@ -24,7 +25,7 @@ class Contents:
     """The files of one kind of folder."""
 
     seal: str  # nothing loads without it, so it appears last
-    weights: str  # a pattern for the names of the weight files
+    weights: str  # a pattern for the names of the weight files, and of those that are there only meanwhile
 
     @property
     def mark(self) -> str:
@@ -35,7 +36,11 @@ class Contents:
         return name in (self.mark, "config.json", "README.md", *CHAT_FILES) or bool(re.fullmatch(self.weights, name))
 
 
-_MODEL = Contents(MANIFEST, r"(ends|layer-\d+)\.safetensors")
+MODEL = Contents(MANIFEST, rf"(ends|layer-\d+)\.safetensors|{JOURNAL}(\.\w+\.partial)?|{SHARDS}")
+
+
+class NoSpace(Setback):
+    pass
 
 
 def _nearest_existing(path: Path) -> Path:
@@ -45,18 +50,18 @@ def _nearest_existing(path: Path) -> Path:
 def require_space(*needs: tuple[Path, int]) -> None:
     """Each need is a folder and bytes. Those on one disk add up."""
     disks: dict[int, int] = {}
-    for path, size in (need for need in needs if need[1]):
+    for path, size in (need for need in needs if need[1] > 0):
         existing = _nearest_existing(path)
         disk, free = existing.stat().st_dev, shutil.disk_usage(existing).free
         disks[disk] = disks.get(disk, _SPARE_BYTES) + size
         if disks[disk] > free:
-            raise LingEdgeError(
+            raise NoSpace(
                 f"Not enough disk space for {path}: {decimal(disks[disk])} is needed and {decimal(free)} is free. "
                 "Free some space, or choose a folder on another disk."
             )
 
 
-def leftovers(out: Path, contents: Contents = _MODEL) -> list[Path]:
+def leftovers(out: Path, contents: Contents) -> list[Path]:
     """What an interrupted run left in `out`. A folder that holds anything else is refused."""
     if not out.exists():
         return []
@@ -77,13 +82,12 @@ def copy_chat_files(source: Path, out: Path) -> None:
             shutil.copyfile(source / name, out / name)
 
 
-def writing_model(out: Path, size: int) -> AbstractContextManager[Callable[[str], object]]:
-    return writing(out, _MODEL, size)
-
-
 @contextmanager
-def writing(out: Path, contents: Contents, size: int) -> Iterator[Callable[[str], object]]:
-    """The body writes the other files, and gives the seal's text. That appears if it succeeds; if not, all goes."""
+def writing(out: Path, contents: Contents) -> Iterator[Callable[[str], object]]:
+    """The body writes the other files, and gives the seal's text, which appears if it succeeds.
+
+    If it fails all goes, unless there is a journal and the same command could succeed another time.
+    """
     leftovers(out, contents)
     created = not out.exists()
     out.mkdir(parents=True, exist_ok=True)
@@ -93,22 +97,33 @@ def writing(out: Path, contents: Contents, size: int) -> Iterator[Callable[[str]
         raise LingEdgeError(f"Another ling-edge is writing {out}. Wait for it to finish.") from None
     try:
         with lock:
-            _remove(leftovers(out, contents), contents.mark)
-            require_space((out, size))
+            leftovers(out, contents)
             try:
                 (out / contents.mark).touch()
                 yield partial((out / contents.mark).write_text, encoding="utf-8")
-            except BaseException:
-                _remove([path for path in out.iterdir() if contents.includes(path.name)], contents.mark)
+            except BaseException as error:
+                if not (out / JOURNAL).exists() or (
+                    isinstance(error, LingEdgeError) and not isinstance(error, Setback)
+                ):
+                    remove_leftovers(out, contents)
+                    (out / contents.mark).unlink(missing_ok=True)
                 raise
+            (out / JOURNAL).unlink(missing_ok=True)
             (out / contents.mark).replace(out / contents.seal)
     finally:
-        (out / _LOCK).unlink(missing_ok=True)
+        clear_lock(out)
         if created:
             with suppress(OSError):  # unless it is empty
                 out.rmdir()
 
 
-def _remove(files: list[Path], mark: str) -> None:
-    for path in sorted(files, key=lambda path: path.name == mark):  # the mark goes last
-        path.unlink()
+def clear_lock(out: Path) -> None:
+    with suppress(OSError):
+        (out / _LOCK).unlink()
+
+
+def remove_leftovers(out: Path, contents: Contents, kept: Collection[str] = ()) -> None:
+    """While `writing`."""
+    for path in out.iterdir():
+        if contents.includes(path.name) and path.name not in (contents.mark, *kept):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()

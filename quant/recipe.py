@@ -1,11 +1,14 @@
 """What the user asked for, which scheme each tensor then gets, and what the result weighs."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
+from ling_edge.format.integrity import checksum
+from ling_edge.format.manifest import FORMAT_VERSION
 from ling_edge.format.schemes import BF16, FP8, INT4, INT8, ROTATED, SHIFTED, Scheme
 from ling_edge.format.tensors import Kind, Stored, stored_tensors
 
@@ -49,6 +52,12 @@ class Recipe:
     def upgrades(self) -> bool:
         """Whether some layers may get fp8. That cannot bring back what an int4 release has lost."""
         return self.max_bytes is not None and not self.from_int4
+
+    def fingerprint(self, source: str) -> str:
+        """The same for every command that would write the same model from a source of those contents."""
+        text = self.calibration and (self.calibration.name, self.calibration.is_file() and checksum(self.calibration))
+        asked = FORMAT_VERSION, self.experts.name, self.dense.name, self.method, self.portable, self.max_bytes, text
+        return hashlib.sha256(repr((source, asked)).encode()).hexdigest()
 
     def scheme(self, stored: Stored) -> Scheme | None:
         if stored.kind is not Kind.EXPERTS:

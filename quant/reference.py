@@ -54,47 +54,38 @@ class _OnDemand:
 
 class Reference:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-        self._checkpoint, self._device, self._dtype = checkpoint, device, dtype
+        self.checkpoint, self._device, self.dtype = checkpoint, device, dtype
         self._config = transformers_config(checkpoint)
-
-    @torch.inference_mode()
-    def trace(self, sequences: list[list[int]], progress: Progress) -> Trace:
         logging.set_verbosity_error()  # it advises installing fused kernels, which a reference is better without
-        config, lengths = self._config, [len(sequence) for sequence in sequences]
-        stage = "Running the reference" + (" in bf16, for the noise floor" if self._dtype == torch.bfloat16 else "")
-        trace, sampled = Trace.empty(self._checkpoint.architecture, lengths), sampled_rows(lengths)
-        tokens = [token for sequence in sequences for token in sequence]
-        stream = self._checkpoint.weights("model.word_embeddings.weight")[tokens].to(self._device, self._dtype)
-        for index in range(config.num_hidden_layers):
-            progress(stage, index, config.num_hidden_layers)
-            self._run_layer(index, stream, lengths, trace.routes[index])
-            trace.streams[index] = stream[sampled]
-        progress(stage, config.num_hidden_layers, config.num_hidden_layers)
-        norm = bailing.BailingHybridRMSNorm(config.hidden_size, config.rms_norm_eps)
-        set_module_tensor_to_device(norm, "weight", self._device, self._read("model.norm.weight"), self._dtype)
-        trace.states.copy_(norm(stream))
-        return trace
 
-    def head(self) -> Head:
+    def embed(self, tokens: list[int]) -> Tensor:
+        return self.checkpoint.weights("model.word_embeddings.weight")[tokens].to(self._device, self.dtype)
+
+    def normalize(self, stream: Tensor) -> Tensor:
+        norm = bailing.BailingHybridRMSNorm(self._config.hidden_size, self._config.rms_norm_eps)
+        set_module_tensor_to_device(norm, "weight", self._device, self._read("model.norm.weight"), self.dtype)
+        return norm(stream)
+
+    def head(self, weights: Tensor) -> Head:
         """It holds the head's weights, 1.6 GB in flash, for as long as it is kept."""
-        weights = self._read("lm_head.weight")
+        weights = weights.to(self._device).to(self.dtype)
         if multiplied_in_float32(weights):
             weights = widened(weights)  # once, rather than for each few rows
 
         def logits(states: Tensor) -> Tensor:
             with FastCpuProducts():
-                return F.linear(states.to(self._device, self._dtype), weights).float()
+                return F.linear(states.to(self._device, self.dtype), weights).float()
 
         return logits
 
-    def _run_layer(self, index: int, stream: Tensor, lengths: list[int], routes: Tensor) -> None:
+    def run_layer(self, index: int, stream: Tensor, lengths: list[int], routes: Tensor) -> None:
         """Updates `stream`, and fills in `routes`."""
         layer, rotary = self._load_layer(index), bailing.BailingHybridRotaryEmbedding(self._config)
 
         def record(router: nn.Module, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
             routes.copy_(outputs[2])
 
-        if self._checkpoint.architecture.is_moe(index):
+        if self.checkpoint.architecture.is_moe(index):
             layer.get_submodule("mlp.gate").register_forward_hook(record)
         with FastCpuProducts():
             for sequence in stream.split(lengths):
@@ -107,21 +98,21 @@ class Reference:
             stream += layer.mlp(layer.post_attention_layernorm(stream))  # all at once, so an expert is read once
 
     def _read(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:
-        parts = [self._checkpoint.weights(name).to(self._device) for name in names]
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(dtype or self._dtype)
+        parts = [self.checkpoint.weights(name).to(self._device) for name in names]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(dtype or self.dtype)
 
     def _load_layer(self, index: int) -> bailing.BailingHybridDecoderLayer:
         prefix = f"model.layers.{index}."
         with init_empty_weights():
             layer = bailing.BailingHybridDecoderLayer(self._config, index).eval()
-        if self._checkpoint.architecture.is_moe(index):
+        if self.checkpoint.architecture.is_moe(index):
             self._attach_experts(layer.get_submodule("mlp.experts"), f"{prefix}mlp.experts")
         for name in layer.state_dict():
             published = prefix + re.sub("|".join(_PUBLISHED_NAMES), lambda match: _PUBLISHED_NAMES[match[0]], name)
             if layer.block_type == "full_attention":
                 published = published.replace("o_proj", "dense")
             joined = [published.replace("conv1d", f"{letter}_conv1d") for letter in "qkv"]
-            dtype = torch.float32 if any(part in name for part in _ALWAYS_FLOAT32) else self._dtype
+            dtype = torch.float32 if any(part in name for part in _ALWAYS_FLOAT32) else self.dtype
             value = self._read(*(joined if "conv1d" in name else [published]), dtype=dtype)
             set_module_tensor_to_device(layer, name, self._device, value, dtype, clear_cache=False)
         return layer
@@ -132,3 +123,37 @@ class Reference:
 
         del experts.gate_up_proj, experts.down_proj
         vars(experts).update(gate_up_proj=stack("gate", "up"), down_proj=stack("down"))
+
+
+class Tracing:
+    """Sequences on their way through the reference. `tensors` is all that it knows."""
+
+    def __init__(self, reference: Reference, sequences: list[list[int]]) -> None:
+        self._reference, self._lengths = reference, list(map(len, sequences))
+        self._trace = Trace.empty(reference.checkpoint.architecture, self._lengths)
+        self._stream = reference.embed([token for sequence in sequences for token in sequence])
+        self._done = torch.zeros(1, dtype=torch.int64)  # layers
+        self.tensors = {
+            "done": self._done,
+            "x": self._stream,
+            "layers": self._trace.streams,
+            "routes": self._trace.routes,
+        }
+
+    @torch.no_grad()
+    def advance(self) -> None:
+        index = int(self._done)
+        self._reference.run_layer(index, self._stream, self._lengths, self._trace.routes[index])
+        self._trace.streams[index] = self._stream[sampled_rows(self._lengths)]
+        self._done += 1
+
+    @torch.no_grad()
+    def finish(self, progress: Progress) -> Trace:
+        stage = "Running the reference" + " in bf16, for the noise floor" * (self._reference.dtype == torch.bfloat16)
+        layers = len(self._trace.routes)
+        for index in range(int(self._done), layers):
+            progress(stage, index, layers)
+            self.advance()
+        progress(stage, layers, layers)
+        self._trace.states.copy_(self._reference.normalize(self._stream))
+        return self._trace

@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ling_edge.errors import LingEdgeError
+from ling_edge.format.integrity import refuse_pointer
 from ling_edge.format.json_file import read_json
 from ling_edge.format.tensors import Shape
 
@@ -16,25 +17,36 @@ INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 class Entry(NamedTuple):
     dtype: str  # as safetensors spells it
     shape: Shape
-    shard: Any
 
 
 class Shards:
+    """A shard is opened when one of its tensors is first asked for."""
+
     def __init__(self, folder: Path) -> None:
-        self.entries: dict[str, Entry] = {}
-        listed = _listed_tensors(folder)
-        for file in sorted(set(listed.values())) or [SINGLE_FILE]:
-            shard = _open(folder / file)
-            for name in shard.offset_keys():
-                if listed.get(name, file) == file:
-                    header = shard.get_slice(name)
-                    self.entries[name] = Entry(header.get_dtype(), tuple(header.get_shape()), shard)
+        self._folder, self._opened = folder, dict[str, tuple[Any, set[str]]]()
+        self.files = listed_tensors(folder) or dict.fromkeys(self._shard(SINGLE_FILE)[1], SINGLE_FILE)  # by tensor
+
+    def entry(self, name: str) -> Entry | None:
+        shard, names = self._shard(self.files[name]) if name in self.files else (None, set())
+        header = shard.get_slice(name) if shard and name in names else None
+        return None if header is None else Entry(header.get_dtype(), tuple(header.get_shape()))
 
     def read(self, name: str) -> Tensor:
-        return self.entries[name].shard.get_tensor(name)
+        return self._shard(self.files[name])[0].get_tensor(name)
+
+    def close(self) -> None:
+        self._opened.clear()
+
+    def _shard(self, file: str) -> tuple[Any, set[str]]:
+        if file not in self._opened:
+            self._opened[file] = (shard := _open(self._path(file))), set(shard.offset_keys())
+        return self._opened[file]
+
+    def _path(self, file: str) -> Path:
+        return self._folder / file
 
 
-def _listed_tensors(folder: Path) -> dict[str, str]:
+def listed_tensors(folder: Path) -> dict[str, str]:
     index = folder / INDEX
     if not index.exists():
         if (folder / SINGLE_FILE).exists():
@@ -49,6 +61,7 @@ def _listed_tensors(folder: Path) -> dict[str, str]:
 def _open(path: Path) -> Any:
     if not path.is_file():
         raise LingEdgeError(f"The shard {path} is missing. Download it again.")
+    refuse_pointer(path)
     try:
         # Plain reads: flash's data is not aligned, and a map would count a whole 11 GB shard as memory.
         return safe_open(path, "pt", backend="pread")

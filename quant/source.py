@@ -5,15 +5,16 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from ling_edge.errors import LingEdgeError
+from ling_edge.chat.files import CHAT_FILES
+from ling_edge.errors import LingEdgeError, Setback
 from ling_edge.format.architecture import Architecture
-from ling_edge.format.json_file import read_json
 from ling_edge.format.manifest import MANIFEST
 from ling_edge.progress import Progress
-from ling_edge.quant.checkpoint import source_architecture
+from ling_edge.quant.checkpoint import read_config, source_architecture
+from ling_edge.quant.shards import INDEX
 
 
-class Unreachable(LingEdgeError):
+class Unreachable(Setback):
     """The hub did not answer."""
 
 
@@ -23,11 +24,11 @@ class Source(ABC):
 
     @property
     def architecture(self) -> Architecture:
-        return source_architecture(read_json(self.folder / "config.json"))
+        return source_architecture(read_config(self.folder / "config.json"))
 
     @property
     def is_int4(self) -> bool:
-        return is_int4_release(read_json(self.folder / "config.json"))
+        return is_int4_release(read_config(self.folder / "config.json"))
 
     @property
     @abstractmethod
@@ -45,7 +46,21 @@ class Source(ABC):
         """Where `fetch` will write, and how many bytes."""
 
     @abstractmethod
-    def fetch(self, progress: Progress) -> Path: ...
+    def fetch(self, progress: Progress, weights: bool = True) -> Path: ...
+
+    @property
+    def contents(self) -> str:
+        """As `revision`, but where that can be told it changes only with the files that are read."""
+        return self.revision
+
+    @property
+    def missing_shards(self) -> dict[str, int]:
+        """The sizes of the weight files that `fetch` would download."""
+        return {}
+
+    def fetch_shard(self, name: str, folder: Path, progress: Progress) -> None:
+        """One of those, into a folder of the caller's."""
+        raise FileNotFoundError(name)
 
     def fetch_file(self, name: str) -> Path:
         return self.folder / name
@@ -71,7 +86,7 @@ class FolderSource(Source):
     def download(self) -> tuple[Path, int]:
         return self.folder, 0
 
-    def fetch(self, progress: Progress) -> Path:
+    def fetch(self, progress: Progress, weights: bool = True) -> Path:
         return self.folder
 
 
@@ -82,7 +97,7 @@ def is_int4_release(config: dict[str, Any]) -> bool:
 
 def is_needed(file: str) -> bool:
     """Code and pickles are never fetched or read."""
-    return "/" not in file and file.endswith((".safetensors", ".json", ".jinja"))
+    return file in ("config.json", INDEX, MANIFEST, *CHAT_FILES) or ("/" not in file and file.endswith(".safetensors"))
 
 
 def locate(name: str | Path) -> Source:

@@ -1,5 +1,6 @@
 """Streams one safetensors file. The library's own writer wants every tensor in memory, and does not align them."""
 
+import hashlib
 import json
 import math
 import os
@@ -15,6 +16,7 @@ from ling_edge.format.tensors import Shape
 
 _DTYPE_NAMES = {
     torch.uint8: "U8",
+    torch.int16: "I16",
     torch.int32: "I32",
     torch.int64: "I64",
     torch.float8_e4m3fn: "F8_E4M3",
@@ -34,7 +36,8 @@ class Streamed(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def write_safetensors(path: Path, tensors: list[Streamed], metadata: dict[str, str] | None = None) -> None:
+def write_safetensors(path: Path, tensors: list[Streamed], metadata: dict[str, str] | None = None) -> str:
+    """Returns its checksum."""
     # The format allows no gaps, so those whose sizes are the roundest go first and keep their successors aligned.
     tensors = sorted(tensors, key=lambda tensor: -math.gcd(tensor.size, PAGE))
     entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
@@ -46,9 +49,16 @@ def write_safetensors(path: Path, tensors: list[Streamed], metadata: dict[str, s
     header = json.dumps(entries).encode()
     header += b" " * (-(8 + len(header)) % PAGE)
     with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
+        digest = hashlib.sha256()
+
+        def write(data: bytes | memoryview) -> int:
+            digest.update(data)
+            return file.write(data)
+
+        write(len(header).to_bytes(8, "little") + header)
         for tensor in tensors:
-            written = sum(file.write(piece.contiguous().view(torch.uint8).numpy().data) for piece in tensor.pieces)
+            written = sum(write(piece.contiguous().view(torch.uint8).numpy().data) for piece in tensor.pieces)
             assert written == tensor.size, tensor.name
         file.flush()
         os.fsync(file.fileno())
+    return digest.hexdigest()

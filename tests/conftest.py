@@ -24,7 +24,7 @@ from tools.make_checkpoint import make_checkpoint
 
 # The real widths, in one layer of each kind.
 WIDE = dict(layer_group_size=2, first_k_dense_replace=1, num_nextn_predict_layers=0, num_experts=32, vocab_size=2304)
-SHORT = dict(layer_group_size=2, first_k_dense_replace=2)
+SHORT = dict(layer_group_size=2, first_k_dense_replace=0, num_experts=16)  # a layer of each kind
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -45,8 +45,8 @@ def checkpoint(tmp_path_factory):
         out = tmp_path_factory.mktemp(f"{model}-{release}")
         if model.startswith("wide-"):
             return make_checkpoint(out, model.removeprefix("wide-"), layers=2, overrides=WIDE)
-        if model == "short-flash":  # for the interpreter: a layer of each kind, and MTP
-            return make_checkpoint(out, "flash", layers=2, shrink=True, overrides=SHORT)
+        if model.startswith("short-"):
+            return make_checkpoint(out, model.removeprefix("short-"), layers=2, shrink=True, overrides=SHORT)
         return make_checkpoint(out, model, shrink=True, release=release)
 
     return make

@@ -13,10 +13,10 @@ import ling_edge
 from ling_edge.chat.files import ChatFiles
 from ling_edge.format.json_file import read_json
 from ling_edge.progress import no_progress
-from ling_edge.quant import accuracy, passages, products, reference, reference_cache
+from ling_edge.quant import accuracy, passages, products, reference, reference_cache, yardstick
 from ling_edge.quant.checkpoint import Checkpoint
 from ling_edge.quant.passages import Text, cut_passages
-from ling_edge.quant.reference import Reference
+from ling_edge.quant.reference import Reference, Tracing
 from ling_edge.quant.source import locate
 from ling_edge.quant.trace import compare_logits
 from tests.backends import mean_kl, relative_error
@@ -50,8 +50,9 @@ def shared(ours, theirs):
 @pytest.mark.parametrize("model", ["tiny", "flash"])
 def test_the_layer_by_layer_reference_equals_the_whole_model(checkpoint, model):
     sequences = [torch.randint(2000, (length,)).tolist() for length in (70, 1, 17)]
-    yardstick = Reference(Checkpoint(checkpoint(model)), CPU)
-    logits = yardstick.head()(yardstick.trace(sequences, no_progress).states).split([70, 1, 17])
+    side = Reference(source := Checkpoint(checkpoint(model)), CPU)
+    states = Tracing(side, sequences).finish(no_progress).states
+    logits = side.head(source.weights("lm_head.weight"))(states).split([70, 1, 17])
     for sequence, found in zip(sequences, logits, strict=True):
         assert relative_error(found, transformers_model(checkpoint(model))(torch.tensor([sequence])).logits[0]) < 1e-4
 
@@ -65,8 +66,11 @@ def test_the_noise_floor_is_that_of_transformers_in_bf16(monkeypatch, native):
     with torch.no_grad():
         expected = observed(whole, tokens)[1][0, -1:].float()
         exact, rounded = (Reference(source, CPU, dtype) for dtype in (torch.float32, torch.bfloat16))
-        traces = [side.trace([tokens], no_progress) for side in (exact, rounded)]
-        logits = [side.head()(trace.states) for side, trace in zip((exact, rounded), traces, strict=True)]
+        traces = [Tracing(side, [tokens]).finish(no_progress) for side in (exact, rounded)]
+        logits = [
+            side.head(source.weights("lm_head.weight"))(trace.states)
+            for side, trace in zip((exact, rounded), traces, strict=True)
+        ]
         theirs = whole(torch.tensor([tokens])).logits[0].float()
     assert relative_error(traces[1].streams[0, :1], expected) < relative_error(traces[0].streams[0, :1], expected)
     assert torch.equal(logits[1], logits[1].bfloat16().float())
@@ -83,7 +87,7 @@ def test_scores_of_a_known_pair():
 
 def test_the_report_matches_a_direct_computation(checkpoint, quantized, tmp_path, monkeypatch):
     monkeypatch.setattr(passages, "SEQUENCE_TOKENS", 100)
-    monkeypatch.setattr(accuracy, "_BATCH_TOKENS", 150)
+    monkeypatch.setattr(yardstick, "_BATCH_TOKENS", 150)
     folder, architecture = shutil.copytree(quantized(), tmp_path / "model"), locate(checkpoint()).architecture
     counts = [0, 0, *[5] * (architecture.experts - 2)]
     edit_json(folder / "ling-edge.json", calibration=dict(text="t", tokens=9, routed={"layers.2.experts": counts}))
@@ -155,8 +159,8 @@ def test_max_tokens_is_shared_among_the_domains(limit):
 
 
 def test_the_reference_runs_again_only_for_another_source_or_text(quantized, tmp_path, monkeypatch):
-    source, runs, trace = shutil.copytree(ling_edge.MINIATURE, tmp_path / "source"), [], Reference.trace
-    monkeypatch.setattr(Reference, "trace", lambda *arguments: runs.append(1) or trace(*arguments))
+    source, runs, trace = shutil.copytree(ling_edge.MINIATURE, tmp_path / "source"), [], Tracing.finish
+    monkeypatch.setattr(Tracing, "finish", lambda *arguments: runs.append(1) or trace(*arguments))
 
     def passes(max_tokens=40):
         runs.clear()

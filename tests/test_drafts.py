@@ -65,7 +65,9 @@ def test_forced_acceptances_and_rejections_change_no_token(quantized, monkeypatc
 
 
 def test_drafts_on_the_cuda_kernels_change_no_token(quantized):
-    engine = Engine(Ling(ModelFolder(quantized("short-flash")), make_backend("triton", wide_blocks=True), mtp=True), 256)
+    engine = Engine(
+        Ling(ModelFolder(quantized("short-flash")), make_backend("triton", wide_blocks=True), mtp=True), 256
+    )
     sampling, engine.decoder.drafter = Sampling(1.0, seed=1, max_tokens=90 if ON_GPU else 4), None
     expected, _ = reply(engine, sampling, [5])
     engine.decoder.drafter = Scripted([5, *expected])

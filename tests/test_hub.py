@@ -1,16 +1,20 @@
+import json
 import shutil
 import threading
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 import ling_edge
+from ling_edge.quant import output, passages
 from ling_edge.quant.source import locate
 from tests.command import ling, refused
-from tests.files import edit_json
+from tests.files import edit_json, fingerprint
 from tests.hub_server import Hub
 
 GREETING = "Hello! How can I help you today?\n"
+SPARE = {"consolidated.safetensors": b"x", "results.json": b"{}"}
 
 
 @pytest.fixture
@@ -33,12 +37,14 @@ def greet(name):
 
 
 def test_a_hub_id_is_announced_fetched_and_converted_once_for_each_revision(hub, monkeypatch):
-    hub.publish("org/mini", ling_edge.MINIATURE, **{"modeling.py": b"raise SystemExit", "pytorch_model.bin": b"x"})
+    hub.publish(
+        "org/mini", ling_edge.MINIATURE, **{"modeling.py": b"raise SystemExit", "pytorch_model.bin": b"x"} | SPARE
+    )
     first = greet("org/mini")
     assert first.out == GREETING
     assert "a download of 10.9 MB" in first.err
     assert "inclusionAI/Ling-3.0-tiny-int4" in first.err
-    assert not {"modeling.py", "pytorch_model.bin"} & set(hub.downloaded)
+    assert not {"modeling.py", "pytorch_model.bin", *SPARE} & set(hub.downloaded)
     assert "will be quantized" not in greet("org/mini").err
     hub.publish("org/mini", ling_edge.MINIATURE, **{"generation_config.json": b"{}"})
     assert "will be quantized" in greet("org/mini").err
@@ -72,12 +78,12 @@ def test_the_wrong_repository_is_refused_before_its_weights_are_fetched(hub, tmp
     assert hub.downloaded == ["config.json"]
 
 
-def test_a_commit_that_changes_only_the_card_downloads_nothing(hub):
+def test_a_commit_that_changes_only_the_card_downloads_and_converts_nothing(hub):
     hub.publish("org/mini", ling_edge.MINIATURE)
     greet("org/mini")
     hub.publish("org/mini", ling_edge.MINIATURE, **{"README.md": b"new"})
     hub.downloaded.clear()
-    assert "no download" in greet("org/mini").err
+    assert "will be quantized" not in greet("org/mini").err
     assert hub.downloaded == []
 
 
@@ -97,7 +103,73 @@ def test_a_failed_update_or_a_deleted_download_leaves_the_model_usable_offline(h
 def test_a_download_reports_its_bytes_on_the_thread_that_ctrl_c_reaches(hub):
     hub.publish("org/mini", ling_edge.MINIATURE)
     source, reports = locate("org/mini"), []
-    size = source.download[1]
+    size = sum(source.missing_shards.values())
     source.fetch(lambda stage, done, total: reports.append((done, total, threading.current_thread())))
     assert 0 < reports[0][0] < size
     assert reports[-2] == (size, size, threading.current_thread())
+
+
+def test_revisions_tokens_and_a_dropped_connection(hub, tmp_path, monkeypatch):
+    def quantize(name):
+        return ling("quantize", name, tmp_path / name[-8:].replace("/", ""), "--experts", "fp8", "--no-report")
+
+    first = hub.publish("org/mini", ling_edge.MINIATURE)
+    hub.publish("org/mini", ling_edge.MINIATURE, **{"config.json": b"{}"})
+    assert "no such revision" in quantize("org/mini@nothing").err
+    hub.tokens["org/mini"] = "hf_sesame"
+    assert "is gated" in quantize(f"org/mini@{first}").err
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "hf_sesame")
+    hub.drop_once = {shard := next(ling_edge.MINIATURE.glob("*.safetensors")).name}
+    assert f"org/mini@{first}" in quantize(f"org/mini@{first}").out and hub.downloaded.count(shard) == 2
+    assert greet(tmp_path / first[-8:]).out == GREETING
+
+
+@pytest.mark.parametrize("release", ["bf16", "int4"])
+def test_a_small_disk_takes_shards_in_turn_and_eval_still_works(hub, checkpoint, tmp_path, monkeypatch, release):
+    """The run is stopped half way too. The user already has one shard."""
+    source, out, used = checkpoint("flash", release), tmp_path / "out", []
+    shards = sorted(path.name for path in source.glob("*.safetensors"))
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts" / "prose.txt").write_text(text := "A river runs down to the sea, and so on. " * 9)
+    (calibration := tmp_path / "calibration.txt").write_text(text)
+    monkeypatch.setattr(passages, "DEFAULT_FOLDER", tmp_path / "texts")
+    options = ["--calibration", calibration] * (release == "bf16")
+    assert ling("quantize", source, tmp_path / "plain", *options).code == 0
+
+    def require_space(*needs):
+        if any(path.is_relative_to(tmp_path / "hub") and size for path, size in needs):
+            raise output.NoSpace("Not enough disk space.")
+
+    def downloading(name):
+        used.append(len(list(out.glob("shards.partial/*.safetensors"))))
+        list.append(hub.downloaded, name)
+
+    monkeypatch.setattr("ling_edge.quant.window.require_space", require_space)
+    hub.downloaded = type("Log", (list,), {"append": staticmethod(downloading)})()
+    hub.publish("org/big", source)
+    owned, hub.failing = hf_hub_download("org/big", shards[1]), shards[-3]
+    assert "failed" in refused("quantize", "org/big", out, *options)
+    hub.failing, stopped_at = None, len(hub.downloaded)
+    resumed = ling("quantize", "org/big", out, *options)
+    assert "Going on" in resumed.err and "dropped again" in resumed.err and shards[2] not in hub.downloaded[stopped_at:]
+    assert max(used) <= 4 < len(shards) and hub.downloaded.count(shards[1]) == 1
+    ours, plain = fingerprint(out), fingerprint(tmp_path / "plain")
+    assert {name for name in ours | plain if ours.get(name) != plain.get(name)} == {"README.md", "ling-edge.json"}
+    assert [str(path) for path in tmp_path.glob("hub/*/snapshots/*/*.safetensors")] == [owned]
+
+    def kl(reference, *more):
+        assert ling("eval", out, "--reference", reference, "--json", tmp_path / "e.json", *more).code == 0
+        report = json.loads((tmp_path / "e.json").read_text())
+        return report["kl_mean"], report["noise_floor"]["kl_mean"]
+
+    hub.downloaded.clear()
+    assert kl("org/big") == kl(source) and not hub.downloaded
+    assert kl("org/big", "--max-tokens", 20) == kl(source, "--max-tokens", 20) and hub.downloaded
+
+
+def test_a_disk_too_small_even_for_that_is_refused_before_any_shard(hub, checkpoint, tmp_path, monkeypatch):
+    hub.publish("org/big", checkpoint("flash"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=40_000_000))
+    assert "Not enough disk space" in refused("quantize", "org/big", tmp_path / "out")
+    assert not any(name.endswith(".safetensors") for name in hub.downloaded) and not (tmp_path / "out").exists()

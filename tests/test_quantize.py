@@ -121,17 +121,6 @@ def test_a_single_file_with_flat_convolutions_gives_the_same_weights(checkpoint,
     assert converted(source, tmp_path / "out") == weight_files(quantized())
 
 
-def test_a_killed_run_never_loads_and_the_same_command_replaces_it(checkpoint, quantized, tmp_path):
-    def copy_midway(stage, done, total):
-        if stage == "Quantizing" and done > total / 2 and not (tmp_path / "killed").exists():
-            shutil.copytree(tmp_path / "out", tmp_path / "killed")
-
-    quantize(locate(checkpoint()), tmp_path / "out", FAST, copy_midway)
-    with pytest.raises(ling_edge.LingEdgeError, match="not a finished ling-edge model"):
-        ling_edge.load(tmp_path / "killed")
-    assert converted(checkpoint(), tmp_path / "killed") == weight_files(quantized())
-
-
 def test_a_second_writer_is_turned_away(checkpoint, quantized, tmp_path):
     attempts = []
 

@@ -24,6 +24,7 @@ def poison(tensor):
     return tensor
 
 
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1000000\n"
 FP4 = {"quant_method": "fp8", "routed_experts_quant_method": "mxfp4"}
 SOURCE_DAMAGE = {
     "shard .* is missing": lambda f: shard(f).unlink(),
@@ -41,12 +42,18 @@ SOURCE_DAMAGE = {
     "chat_template.jinja is missing": lambda f: (f / "chat_template.jinja").unlink(),
     "generation_config.json, top_k": lambda f: edit_json(f / "generation_config.json", top_k="20"),
     "own folder": lambda f: edit_json(f / "model.safetensors.index.json", weight_map={LATE: "../other.safetensors"}),
+    "safetensors is a Git LFS pointer": lambda f: shard(f).write_text(POINTER),
+    "tokenizer.json is a Git LFS pointer": lambda f: (f / "tokenizer.json").write_text(POINTER),
+    "num_experts = 1073741824": lambda f: edit_json(f / "config.json", num_experts=2**30),
+    "num_hidden_layers = 1000000000": lambda f: edit_json(f / "config.json", num_hidden_layers=10**9),
+    "rope_theta = 0": lambda f: edit_json(f / "config.json", rope_theta=0),
     "more layers": lambda f: edit_json(f / "config.json", num_hidden_layers=3),
 }
 MODEL_DAMAGE = {
     "layer-00.safetensors is missing": lambda f: shard(f).unlink(),
     "layer-00.safetensors is missing or truncated": lambda f: truncate(shard(f)),
     "does not match config.json": lambda f: edit_json(f / "config.json", hidden_size=512),
+    "Git LFS pointer": lambda f: shard(f).write_text(POINTER),
     "not a finished": lambda f: (f / "ling-edge.json").unlink(),
     "format version 99": lambda f: edit_json(f / "ling-edge.json", format_version=99),
     "damaged or from a newer": lambda f: edit_json(f / "ling-edge.json", schemes={"head": "int3"}),

@@ -1,6 +1,7 @@
 """Renders a checkpoint's chat template as transformers does, without the seconds that importing it takes."""
 
 import json
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,12 +19,17 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _refuse(cause: str) -> None:
+    raise TemplateError(cause)
+
+
 class Template:
     def __init__(self, source: str) -> None:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = _to_json
+        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
         try:
             self._template = sandbox.from_string(source)
         except TemplateError as error:

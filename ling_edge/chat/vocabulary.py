@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from ling_edge.errors import LingEdgeError
+from ling_edge.format.integrity import refuse_pointer
 
 # A lone surrogate cannot occur in valid text, so it can mark what follows as typed by someone, not by the template.
 _AS_TEXT = "\ud800"
@@ -15,6 +16,7 @@ class Vocabulary:
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise LingEdgeError(f"{path} is missing. Copy the tokenizer from the model's release.")
+        refuse_pointer(path)
         try:
             self.tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower

@@ -38,6 +38,11 @@ _FIXED_SETTINGS: dict[str, object] = {
     "scale_router_input": False,
     "mtp_use_kda": False,
 }
+MOST_MTP_LAYERS = 8
+# Well above Ling 3.1's 560B. Beyond them, merely listing the tensors would take minutes or all of the memory.
+_MOST = {"num_hidden_layers": 160, "num_experts": 1024, "num_attention_heads": 256, "vocab_size": 1 << 20}
+_MOST |= {"num_nextn_predict_layers": MOST_MTP_LAYERS, "hidden_size": 1 << 14, "moe_intermediate_size": 1 << 14}
+_MOST |= dict.fromkeys(("max_position_embeddings", "model_max_length", "original_max_position_embeddings"), 1 << 24)
 _TRAINED_CONTEXT = 131072
 _REMEDY = "Use the config.json of a Ling 3.0 release, such as inclusionAI/Ling-3.0-tiny."
 
@@ -169,24 +174,26 @@ def _yarn(rope: dict[str, Any]) -> Yarn | None:
         raise LingEdgeError(f"config.json asks for RoPE scaling ({rope}) other than plain YaRN. Remove it.")
     names = {"beta_fast": "fast_turns", "beta_slow": "slow_turns", "attention_factor": "gain"}
     given = {name: _real(rope, key) for key, name in names.items() if rope.get(key)}
-    if not 1 <= _real(rope, "factor") <= 64 or min(given.values(), default=1) <= 0:
-        raise LingEdgeError(f"config.json's YaRN needs a factor from 1 to 64 and positive settings, not {rope}.")
+    if not (isinstance(rope.get("factor"), int | float) and 1 <= rope["factor"] <= 64):
+        raise LingEdgeError(f"config.json's YaRN needs a factor from 1 to 64, not {rope}.")
     return Yarn(_real(rope, "factor"), _count(rope, "original_max_position_embeddings"), **given)
 
 
 def _count(config: dict[str, Any], *spellings: str, least: int = 1, step: int = 1) -> int:
     key = next((key for key in spellings if key in config), spellings[0])
     value = config.get(key)
-    if type(value) is not int or value < least or value % step:
-        wanted = f"a multiple of {step}" if step > 1 else f"a whole number from {least} up"
+    most = _MOST.get(key, 1 << 16)
+    if type(value) is not int or not least <= value <= most or value % step:
+        wanted = f"a multiple of {step} up to {most:,}" if step > 1 else f"a whole number from {least} to {most:,}"
         raise LingEdgeError(f"config.json has {key} = {value!r}, which must be {wanted}. {_REMEDY}")
     return value
 
 
 def _real(config: dict[str, Any], key: str) -> float:
     value = config.get(key)
-    if not isinstance(value, int | float):
-        raise LingEdgeError(f"config.json has {key} = {value!r}, which must be a number. {_REMEDY}")
+    if not (isinstance(value, int | float) and 0 < (-value if key == "kda_lower_bound" else value) < 1e30):
+        wanted = "negative" if key == "kda_lower_bound" else "positive"
+        raise LingEdgeError(f"config.json has {key} = {value!r}, which must be a {wanted} number. {_REMEDY}")
     return float(value)
 
 
@@ -194,7 +201,7 @@ def _limits(config: dict[str, Any], key: str) -> tuple[float, ...]:
     limits = config.get(key) or []
     if not isinstance(limits, list):
         raise LingEdgeError(f"config.json has {key} = {limits!r}, which must be a list. {_REMEDY}")
-    return tuple(_real({key: limit or 0}, key) for limit in limits)
+    return tuple(_real({key: limit}, key) if limit else 0.0 for limit in limits)
 
 
 def _limit(limits: tuple[float, ...], layer: int) -> float:

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from ling_edge import host_memory
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
+from ling_edge.format.integrity import refuse_pointer
 from ling_edge.format.json_file import read_json
 from ling_edge.format.manifest import Manifest
 from ling_edge.format.schemes import DENSE_SCHEMES
@@ -48,6 +49,7 @@ class ModelFolder(Weights):
         return True
 
     def _map(self, file: Path, contents: list[Stored]) -> None:
+        refuse_pointer(file)
         try:
             tensors = load_file(file)
         except (OSError, SafetensorError) as error:

@@ -1,15 +1,16 @@
 """The file that makes a folder a ling-edge model. It is written last, so a folder without it never loads."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ling_edge.errors import LingEdgeError
+from ling_edge.format.architecture import MOST_MTP_LAYERS
 from ling_edge.format.json_file import read_json
 from ling_edge.format.schemes import SCHEMES, Scheme
 
 MANIFEST = "ling-edge.json"
-FORMAT_VERSION = 2  # it adds two schemes and two optional fields to 1, so both are read alike
+FORMAT_VERSION = 2  # it adds two schemes and some optional fields to 1, so both are read alike
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Manifest:
     schemes: dict[str, Scheme]  # of every packed tensor, by its name
     method: str | None = None  # that rounded the int4 experts
     calibration: Coverage | None = None
+    checksums: dict[str, str] = field(default_factory=dict)  # SHA-256, by file
+    fingerprint: str | None = None  # of the source's contents and the options
 
     @property
     def expert_schemes(self) -> dict[int, Scheme]:
@@ -45,7 +48,8 @@ class Manifest:
         path = folder / MANIFEST
         if not path.is_file():
             raise LingEdgeError(
-                f"{folder} is not a finished ling-edge model: it has no {MANIFEST}. Make one with `ling-edge quantize`."
+                f"{folder} is not a finished ling-edge model: it has no {MANIFEST}. "
+                "Make one with `ling-edge quantize`, which goes on from where it was stopped."
             )
         fields = read_json(path)
         if fields.get("format_version") not in range(1, FORMAT_VERSION + 1):
@@ -57,7 +61,9 @@ class Manifest:
         try:
             schemes = {name: known[scheme] for name, scheme in fields["schemes"].items()}
             rounding = fields.get("method"), Coverage(**fields["calibration"]) if fields.get("calibration") else None
-            return cls(fields["source"], fields["release"], int(fields["mtp_layers"]), schemes, *rounding)
+            checksums = {Path(name).name: str(value) for name, value in fields.get("checksums", {}).items()}
+            origin = fields["source"], fields["release"], range(MOST_MTP_LAYERS + 1).index(fields["mtp_layers"])
+            return cls(*origin, schemes, *rounding, checksums, fields.get("fingerprint"))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise LingEdgeError(
                 f"{path} is damaged or from a newer ling-edge ({error}). Upgrade ling-edge, or quantize again."

@@ -1,0 +1,47 @@
+"""How far a conversion has got. It is replaced whole after each file, so a run that is stopped can go on from there."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ling_edge.atomic import replacing
+from ling_edge.format.integrity import checksum
+from ling_edge.quant.output import JOURNAL
+from ling_edge.quant.writer import Streamed, write_safetensors
+
+
+@dataclass
+class Journal:
+    fingerprint: str  # of the source and the recipe
+    checksums: dict[str, str] = field(default_factory=dict)  # of the finished files
+    routed: dict[str, list[int]] = field(default_factory=dict)
+    fp8_layers: list[int] | None = None
+    tensors: list[str] = field(default_factory=list)  # the text on its way through the layers
+
+    @classmethod
+    def read(cls, out: Path, fingerprint: str) -> "Journal":
+        """An empty one, unless the same command wrote it and its files are whole."""
+        with (
+            suppress(OSError, SafetensorError, ValueError, KeyError, TypeError),
+            safe_open(out / JOURNAL, "pt") as file,
+        ):
+            found = cls(**json.loads(file.metadata()["journal"]))
+            if found.fingerprint == fingerprint and all(checksum(out / n) == c for n, c in found.checksums.items()):
+                return found
+        return cls(fingerprint)
+
+    def restore(self, out: Path, tensors: dict[str, Tensor]) -> None:
+        if self.checksums:
+            with safe_open(out / JOURNAL, "pt", backend="pread") as file:
+                for name, tensor in tensors.items():
+                    tensor.copy_(file.get_tensor(name))
+
+    def write(self, out: Path, tensors: dict[str, Tensor]) -> None:
+        self.tensors = list(tensors)
+        streamed = [Streamed(name, t.dtype, tuple(t.shape), map(Tensor.cpu, [t])) for name, t in tensors.items()]
+        with replacing(out / JOURNAL) as partial:
+            write_safetensors(partial, streamed, {"journal": json.dumps(asdict(self))})

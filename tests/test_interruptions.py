@@ -1,0 +1,85 @@
+"""A conversion that is stopped goes on to the same bytes, and `verify` finds what changes afterwards."""
+
+import errno
+import os
+import shutil
+from contextlib import suppress
+
+import pytest
+
+import ling_edge
+from ling_edge.quant import convert, journal
+from ling_edge.quant.convert import quantize
+from ling_edge.quant.recipe import Recipe
+from ling_edge.quant.source import locate
+from tests.command import ling, refused
+from tests.files import edit_json, fingerprint
+
+
+@pytest.fixture(scope="module")
+def conversion(checkpoint, tmp_path_factory):
+    """A calibrated one, its result, and copies of its folder around each write, as a kill would leave them."""
+    work, source, moments = tmp_path_factory.mktemp("conversion"), checkpoint("short-tiny"), []
+    (work / "text.txt").write_text("Rivers run down to the sea, and clouds bring them back. " * 20)
+    recipe, write = Recipe(calibration=work / "text.txt"), convert.write_safetensors
+
+    def watched(path, *arguments):
+        result = write(path, *arguments)
+        moments.append(shutil.copytree(work / "out", work / f"moment-{len(moments)}"))
+        os.truncate(moments[-1] / path.name, 20_000)
+        return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (convert, journal):
+            patch.setattr(module, "write_safetensors", watched)
+        quantize(locate(source), work / "out", recipe)
+    return lambda out, **more: quantize(locate(source), out, recipe, **more), work / "out", moments
+
+
+def test_a_killed_run_never_loads_and_goes_on_to_the_same_bytes(conversion):
+    run, finished, moments = conversion
+    for number, out in enumerate(moments):
+        with pytest.raises(ling_edge.LingEdgeError, match="not a finished"):
+            ling_edge.load(out)
+        kept, notices = {path: path.stat().st_mtime_ns for path in sorted(out.glob("[el]*.safetensors"))[:-1]}, []
+        run(out, notify=notices.append)
+        assert fingerprint(out) == fingerprint(finished)
+        assert all(path.stat().st_mtime_ns == time for path, time in kept.items()) and len(kept) == number // 2
+    run(finished, notify=notices.append)
+    assert "already holds this model" in notices[-1]
+
+
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+@pytest.mark.parametrize("then", ["the same", "another recipe", "damage"])
+def test_a_full_disk_or_ctrl_c_keeps_only_what_can_be_trusted(conversion, checkpoint, tmp_path, failure, then):
+    (run, finished, _), syncs, notices = conversion, [], []
+
+    def sync(descriptor):
+        syncs.append(descriptor)
+        if len(syncs) == 5:
+            raise failure
+
+    with pytest.MonkeyPatch.context() as patch, suppress(type(failure)):
+        patch.setattr(os, "fsync", sync)
+        if then == "another recipe":
+            quantize(locate(checkpoint("short-tiny")), tmp_path / "out", Recipe(method="fast"))
+        run(tmp_path / "out")
+    if then == "damage":
+        os.truncate(tmp_path / "out" / "layer-00.safetensors", 20_000)
+    run(tmp_path / "out", notify=notices.append)
+    assert fingerprint(tmp_path / "out") == fingerprint(finished)
+    assert any("Going on" in notice for notice in notices) == (then == "the same")
+
+
+def test_verify_names_each_changed_file(conversion, checkpoint, tmp_path):
+    model = shutil.copytree(conversion[1], tmp_path / "model")
+    assert "match their checksums" in ling("verify", model).out
+    data = bytearray((model / "layer-01.safetensors").read_bytes())
+    data[-5000] ^= 1
+    (model / "layer-01.safetensors").write_bytes(data)
+    (model / "tokenizer.json").unlink()
+    result = ling("verify", model)
+    assert (result.code, result.out.split()) == (1, ["layer-01.safetensors", "damaged", "tokenizer.json", "missing"])
+    edit_json(model / "ling-edge.json", checksums={})
+    assert "holds no checksums" in ling("verify", model).out
+    assert "not quantized yet" in refused("verify", checkpoint())

@@ -1,5 +1,7 @@
 """The conversation at the terminal, and its commands."""
 
+import difflib
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -51,9 +53,12 @@ class Conversation:
         for text in _typed_messages():
             word, _, rest = text.strip().partition(" ")
             try:
-                if word in commands and "\n" not in rest:
-                    commands[word](rest.strip())
-                elif re.fullmatch(r"/[a-z?]+", text.strip()):
+                is_line = word.startswith("/") and "\n" not in rest
+                if is_line and word.lower() in commands:
+                    commands[word.lower()](rest.strip())
+                elif re.fullmatch(r"/[a-z?]+", text.strip()) or (
+                    is_line and difflib.get_close_matches(word, commands, 1, 0.8)
+                ):
                     notify(f"There is no command {word}. /help lists them.")
                 else:
                     self.ask(text)
@@ -71,7 +76,7 @@ class Conversation:
         with Bars() as progress:
             stream = self._model.stream(asked, think=self._think, progress=progress, **options)
             finished = show_reply(stream)
-        if stream.reply.usage.new_tokens or finished:
+        if finished or (stream.reply.usage.new_tokens and not self._retries):  # half a retry replaces no whole answer
             self._messages, self._unanswered = [*asked, stream.reply.message], None
         return finished
 
@@ -100,8 +105,10 @@ class Conversation:
     def _load(self, name: str) -> None:
         from ling_edge.chat.saved import load_chat
 
-        self._messages = load_chat(path := _path("/load", name))
-        self._unanswered, self._own_files = None, {path}
+        self._messages, is_all = load_chat(path := _path("/load", name))
+        self._unanswered, self._own_files = None, {path} if is_all else set()
+        if not is_all:
+            notify("Only the messages' text and tool calls are used, and /save will not replace this file.")
         notify(f"Loaded {len(self._messages)} messages. The last begins: {self._messages[-1]['content'][:200]}")
 
     def _switch_thinking(self, setting: str) -> None:
@@ -115,7 +122,7 @@ def _path(command: str, name: str) -> Path:
     """Terminals put quotes around a file that is dragged in."""
     if not (name := name.strip("'\"")):
         raise LingEdgeError(f"Name a file, as in {command} chat.json.")
-    return (Path(name).expanduser() if name.startswith(("~/", "~\\")) else Path(name)).resolve()
+    return Path(os.path.realpath(Path(name).expanduser() if name.startswith(("~/", "~\\")) else name))
 
 
 def _typed_messages() -> Iterator[str]:

@@ -26,14 +26,20 @@ def serve(
     context: ContextOption = None,
     gpu_memory: GpuMemoryOption = None,
     drafts: DraftsOption = True,
+    snapshot_memory: Annotated[
+        str, typer.Option(metavar="SIZE", help="RAM for earlier conversations, up to a quarter of what is free.")
+    ] = "4GB",
 ) -> None:
     """Serve a model over the OpenAI API."""
-    gpu_bytes = parse_size("--gpu-memory", gpu_memory)
+    limits = {
+        "context": context,
+        "gpu_memory": parse_size("--gpu-memory", gpu_memory),
+        "snapshot_memory": parse_size("--snapshot-memory", snapshot_memory),
+    }
     from ling_edge.server.running import listen, serving
 
     with listen(host, port, api_key) as listener:
         with Bars() as progress:
-            limits = {"context": context, "gpu_memory": gpu_bytes}
             loaded = ling_edge.load(model, device, **limits, drafts=drafts, notify=notify, progress=progress)
         name = Path(model).resolve().name if Path(model).is_dir() else model
         address = f"[{host.strip('[]')}]" if ":" in host else host

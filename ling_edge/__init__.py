@@ -26,24 +26,32 @@ def load(
     context: int | None = None,
     gpu_memory: int | None = None,
     drafts: bool = True,
+    snapshot_memory: int | None = None,
     notify: Notify = _log.warning,
     progress: Progress = no_progress,
 ) -> "Model":
     """Opens a model folder or hub id. A checkpoint that is not quantized yet goes through the cache folder first.
 
     `device` is auto, cpu, cuda, or reference for the slow float32 twin of the kernels. `context`, in tokens, and
-    `gpu_memory`, in bytes, are chosen to suit the machine unless they are given. `drafts` changes only the speed.
+    `gpu_memory`, in bytes, are chosen to suit the machine unless they are given.
+    `drafts` and `snapshot_memory`, in bytes, change only the speed.
     """
     # Imported here because torch takes a second, and `ling-edge --help` imports this package.
     from ling_edge.chat.files import ChatFiles
     from ling_edge.chat.model import Model
     from ling_edge.engine.devices import check_device
+    from ling_edge.engine.engine import SNAPSHOT_BYTES
     from ling_edge.engine.startup import Limits, start_engine
     from ling_edge.format.folder import ModelFolder
     from ling_edge.quant.cache import runnable_folder
 
     check_device(device)
     notify = functools.cache(notify)  # a conversion chooses a device too
-    limits = Limits(context, gpu_memory, drafts=drafts)
+    limits = Limits(
+        context,
+        gpu_memory,
+        drafts=drafts,
+        snapshot_bytes=SNAPSHOT_BYTES if snapshot_memory is None else snapshot_memory,
+    )
     folder = ModelFolder(runnable_folder(path, device, notify, progress))
     return Model(folder, ChatFiles(folder.path, folder.config), start_engine(folder, device, limits, notify, progress))

@@ -8,7 +8,7 @@ from pathlib import Path
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` only once it is whole. Only its owner can read it."""
-    target = path.resolve()
+    target = Path(os.path.realpath(path))
     descriptor, name = tempfile.mkstemp(".partial", f"{target.name[:100]}.", target.parent)
     os.close(descriptor)
     try:

@@ -54,7 +54,7 @@ def test_the_same_names_have_other_shapes_in_kda_and_mla_layers():
         ({"num_experts": 100}, "router"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE scaling"),
         ({"rope_scaling": {"type": "yarn", "factor": 0}}, "factor from 1"),
-        ({"expert_swiglu_limit_list": ["x"]}, "must be a number"),
+        ({"expert_swiglu_limit_list": ["x"]}, "must be a positive number"),
     ],
 )
 def test_what_would_run_wrongly_is_refused(change, message):

@@ -113,7 +113,7 @@ def test_seeds_repeat_and_rows_without_a_token_are_never_drawn(quantized):
     model = ling_edge.load(quantized())
     texts = ["".join(model.generate("Once", seed=seed, max_tokens=20)) for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2]
-    model.engine.sampler.prepare(Sampling(1.0, 1.0, 0), 0, 0)
+    model.engine.sampler.prepare(Sampling(1.0, 1.0, 0), (), 0)
     tokens, weights = candidates(model.logits([1])[0].to(model.device), model.engine.sampler.how)
     assert sorted(tokens[weights > 0].tolist()) == list(range(2304 - 31))
 

@@ -2,18 +2,20 @@
 
 import json
 import shutil
+import signal
 
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor
 from transformers.models.bailing_hybrid.modeling_bailing_hybrid import BailingHybridRotaryEmbedding
 
 import ling_edge
 from ling_edge.cli import conversation
 from ling_edge.engine import prefill
 from ling_edge.engine.engine import Engine, Extras, Usage
-from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.sampling import Sampler, Sampling
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.rope import rotation_table
@@ -32,11 +34,13 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-@settings(max_examples=12, suppress_health_check=list(HealthCheck))
+@settings(max_examples=30, suppress_health_check=list(HealthCheck))
 @given(st.lists(TURN, min_size=4, max_size=9), st.sampled_from([0, 5_000_000, 10**9]))
 def test_any_history_of_prompts_gives_a_cold_runs_logits_and_caches(quantized, monkeypatch, turns, budget):
     """Each prompt goes on from an earlier text or from a cut in it, and some are interrupted between chunks."""
     monkeypatch.setattr(prefill, "_INTERVAL", 40)
+    monkeypatch.setattr(prefill, "_LEAST_GAP", 1)
+    monkeypatch.setattr("ling_edge.engine.snapshots._ON_PATH", 3)
     model = Ling(ModelFolder(quantized("flash", experts="fp8", dense="bf16")), make_backend("cpu"), mtp=True)
     engine, texts = Engine(model, 1024, 32), [[1]]
     engine.prefiller.snapshots.budget = budget
@@ -115,6 +119,36 @@ def test_nan_in_a_kept_state_does_not_reach_the_next_turn(miniature):
     assert miniature.chat(turn, temperature=0).content == "Your name is Alice."
 
 
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
+def test_ctrl_c_at_any_moment_leaves_the_next_turn_right(quantized, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("ling_edge.model.state.CACHE_STEP", 16)
+    model, errors = ling_edge.load(quantized("miniature"), "cpu"), []
+    before = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        for number, seconds in enumerate((1e-5 + 0.02 * torch.rand(150)).tolist()):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+                model.chat([user(f"My name is Bob. {number} " * (1 + number // 20)), user("Count to 100.")])
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt as error:
+                errors.append(error)  # as a notebook keeps it
+            assert model.chat("What is 2 + 3?", think=False, temperature=0).content == "2 + 3 = 5."
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert errors
+
+
+def test_repetition_penalty_and_min_p_are_those_of_transformers():
+    sampler, logits = Sampler(50, 9, torch.device("cpu")), 2 * torch.randn(50)
+    sampler.prepare(Sampling(0.7, repetition_penalty=1.5, min_p=0.05), seen := list(range(8)), 1)
+    expected = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([[*seen, 20]]), logits[None].clone())
+    sampler.accept(20)
+    torch.testing.assert_close(sampler.reshaped(logits) / 0.7, MinPLogitsWarper(0.05)(None, expected / 0.7)[0])
+
+
 def test_penalties_and_biases_follow_their_definition(miniature):
     prompt, sampling = miniature.encode("1, 1, 1,"), Sampling(0, 1, 1, None, 12, 0.7, 1.9, {17: 4.0})
     tokens = list(miniature.engine.generate(prompt, sampling, (), Usage()))
@@ -163,12 +197,17 @@ def test_saving_loading_and_retrying(typed, tmp_path):
     typed("My name is Alice.", f"/save {path}", "/think off", "/retry", f"/save '{path}'")
     assert json.loads(path.read_text())["messages"] == [
         user("My name is Alice."),
-        {"role": "assistant", "content": "Nice to meet you, Alice!", "reasoning_content": ""},
+        {"role": "assistant", "content": "Nice to meet you, Alice!"},
     ]
     assert typed(f"/load {path}", "What is my name?", "/reset", "What is my name?").out.splitlines() == [
         "Your name is Alice.",
         "Your name is new to me.",
     ]
+
+
+def test_a_loaded_file_that_holds_more_than_messages_is_never_replaced(typed, tmp_path):
+    (path := tmp_path / "request.json").write_text(text := json.dumps({"messages": [user("Hi")], "title": "mine"}))
+    assert "exists" in typed(f"/load {path}", "/retry", f"/save {path}").err and path.read_text() == text
 
 
 def test_slips_in_commands_are_explained_and_lose_nothing(typed, tmp_path):

@@ -34,7 +34,7 @@ def test_a_shortlist_scores_exactly_whatever_can_be_drawn(top_k, forbidden):
     head = round_matrix(torch.randn(rows, 256) * (0.5 + torch.rand(rows, 1)) / 8, INT8)
     sampler, x = Sampler(rows, 1, torch.device("cpu")), torch.randn(8, 256)
     sampler.bias[torch.rand(rows) < forbidden] = -torch.inf
-    sampler.prepare(Sampling(top_k=top_k, logit_bias={3: 9.0}), 0, 0)
+    sampler.prepare(Sampling(top_k=top_k, logit_bias={3: 9.0}), (), 0)
     rough, exact = backend.score(x, head, weight, sampler.how), backend.linear(x, head, norm=weight)
     assert torch.equal(*((logits + sampler.how.bias).topk(top_k).values for logits in (rough, exact)))
     assert (rough != exact).float().mean() > 0.3

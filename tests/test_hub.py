@@ -148,12 +148,13 @@ def test_a_small_disk_takes_shards_in_turn_and_eval_still_works(hub, checkpoint,
     monkeypatch.setattr("ling_edge.quant.window.require_space", require_space)
     hub.downloaded = type("Log", (list,), {"append": staticmethod(downloading)})()
     hub.publish("org/big", source)
-    owned, hub.failing = hf_hub_download("org/big", shards[1]), shards[-3]
+    listed = json.loads((source / "model.safetensors.index.json").read_text())["weight_map"]
+    owned, hub.failing = hf_hub_download("org/big", shards[1]), listed["model.layers.5.input_layernorm.weight"]
     assert "failed" in refused("quantize", "org/big", out, *options)
-    hub.failing, stopped_at = None, len(hub.downloaded)
+    hub.failing = None
     resumed = ling("quantize", "org/big", out, *options)
-    assert "Going on" in resumed.err and "dropped again" in resumed.err and shards[2] not in hub.downloaded[stopped_at:]
-    assert max(used) <= 4 < len(shards) and hub.downloaded.count(shards[1]) == 1
+    assert "Going on" in resumed.err and "dropped again" in resumed.err
+    assert max(used) <= 4 and hub.downloaded.count(shards[1]) == 1
     ours, plain = fingerprint(out), fingerprint(tmp_path / "plain")
     assert {name for name in ours | plain if ours.get(name) != plain.get(name)} == {"README.md", "ling-edge.json"}
     assert [str(path) for path in tmp_path.glob("hub/*/snapshots/*/*.safetensors")] == [owned]

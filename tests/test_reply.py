@@ -11,6 +11,7 @@ PARAMETERS = {"properties": {"code": {"type": "string"}, "count": {"type": "inte
 TOOLS = [{"type": "function", "function": {"name": "run", "parameters": PARAMETERS}}]
 CALL = "<tool_call>run\n<arg_key>code</arg_key>\n<arg_value>123</arg_value><arg_key>count</arg_key> <arg_value>123</arg_value>\n</tool_call>"  # noqa: E501
 ARGUMENTS = {"code": "123", "count": 123}
+TAGS = 'x = "</arg_value>"; y = "</tool_call>"'
 CASES = [
     ("Hm.</think>\n\nYes: 1 < 2, and <b> is </think>", "Hm.", "Yes: 1 < 2, and <b> is </think>", []),
     ("never closed <", "never closed <", "", []),
@@ -20,6 +21,12 @@ CASES = [
     (f"</think>{CALL}\n<tool_call>run\\n</tool_call>After.", "", "After.", [ARGUMENTS, {}]),
     (f"Hm.\n</think>Sure.\n{CALL}\n{CALL}\nDone.\n", "Hm.", "Sure.\nDone.", [ARGUMENTS] * 2),
     ("a\n\nb\n</think>c\n\nd\n", "a\n\nb", "c\n\nd\n", []),
+    ("A <tool_call> or\n</think>The <tool_call> tag.<|role_end|>", "A <tool_call> or", "The <tool_call> tag.", []),
+    ('</think><tool_call>{"name": "run"}</tool_call>', "", '<tool_call>{"name": "run"}</tool_call>', []),
+    (f"</think>{CALL.removesuffix('</tool_call>')}<|role_end|>", "", "", [ARGUMENTS]),
+    ("</think><tool_call>run<|role_end|>", "", "", [{}]),
+    ("</think>" + CALL.replace("</arg_value>", "</arg_value>\\n."), "", "", [ARGUMENTS]),
+    ("</think>" + CALL.replace("123", TAGS, 1), "", "", [{"code": TAGS, "count": 123}]),
     ("Only this.<|role_end|>", "", "Only this.", []),
     (f"</think>{CALL.replace('123', 'a </tool_call> b', 1)}", "", "", [{"code": "a </tool_call> b", "count": 123}]),
     (f"</think>Cut.{CALL[:-3]}", "", "Cut.", []),
@@ -57,6 +64,9 @@ def test_without_tools_a_call_is_plain_text():
         ({"$ref": "#/properties/y"}, "123", "123"),
         ({"anyOf": [{"$ref": "#/properties/x"}, {"type": "array"}]}, "[1]", [1]),
         ({"type": "number"}, "NaN", "NaN"),
+        ({"anyOf": [{"type": "integer"}, {"type": "string", "enum": ["auto"]}]}, "5", 5),
+        ({"type": ["boolean", "string"]}, "false", False),
+        ({"type": "string", "anyOf": [{"minLength": 1}]}, "123", "123"),
         (True, '{"a": [1]}', {"a": [1]}),
     ],
 )
@@ -73,3 +83,9 @@ def test_text_ends_before_the_stop_string_that_is_complete_first(text, strings, 
     ends = [(end, end - len(s)) for end in range(len(text) + 1) for s in strings if text[:end].endswith(s)]
     assert reply.content == "x" + text[: min(ends)[1] if ends else None]
     assert reply.usage.finish == ("stop" if ends else None)
+
+
+def test_parameters_behind_a_reference_and_a_call_that_loops():
+    tools = [{"name": "run", "parameters": {"$ref": "#/$defs/all", "$defs": {"all": PARAMETERS}}}]
+    looping = "run\n" + "<arg_key>code</arg_key><arg_value>123</arg_value>\\n" * 5000
+    assert parse_call(looping, tools)["function"]["arguments"] == {"code": "123"}

@@ -13,7 +13,7 @@ from tests.backends import make_backend, moved
 
 def sampler(settings, vocabulary, draws=1):
     made = Sampler(vocabulary, draws, torch.device("cpu"))
-    made.prepare(settings, 0, draws)
+    made.prepare(settings, (), draws)
     return made
 
 

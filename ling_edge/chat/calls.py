@@ -2,62 +2,55 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ling_edge.chat.messages import functions
+from ling_edge.chat.schemas import Schema, alternatives, constants, is_plain_text, listed, properties
 from ling_edge.chat.template import Tool
 
-Schema = Mapping[str, Any]
-_ARGUMENT = re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*(?=<arg_key>|\Z)", re.DOTALL)
-_NAME = re.compile(r"\s*([^\s<\\]*)")
+OPEN, CLOSE, FIRST_KEY = "<tool_call>", "</tool_call>", "<arg_key>"
+HEADING = re.compile(r"\s*+([^\s<\\{]*+)(?:\s|\\n?)*+")  # the name; the model sometimes spells a line break
+_KEY = re.compile(r"<arg_key>([^<]*+)</arg_key>(?:\s|\\n)*+<arg_value>")
+_VALUE_END = "</arg_value>"
+_KINDS = {type(None): "null", bool: "boolean", int: "integer number", float: "number", list: "array", dict: "object"}
+
+
+def can_close(text: str) -> bool:
+    """Whether a marker after this much of a call ends it. Otherwise it is part of a value."""
+    return "<arg_value>" not in text or bool(re.search(rf"{_VALUE_END}(?:[\s.,]|\\n)*+\Z", text[-200:]))
 
 
 def parse_call(text: str, tools: Sequence[Tool]) -> dict[str, Any]:
-    name = _NAME.findall(text)[0]
-    parameters = functions(tools).get(name, {}).get("parameters") or {}
-    schemas, others = parameters.get("properties") or {}, parameters.get("additionalProperties")
-    arguments = {
-        key.strip(): _typed(value, list(alternatives(schemas.get(key.strip(), others), parameters)))
-        for key, value in _ARGUMENT.findall(text)
-    }
+    name = HEADING.findall(text[:1000])[0]
+    function = functions(tools).get(name, {})
+    root = function.get("parameters") or {}
+    objects = [each for part in (root, *listed(root, "allOf")) for each in alternatives(part, root)]
+
+    def typed(key: str, value: str) -> Any:
+        schemas = [properties(each)[key] for each in objects if key in properties(each)]
+        schemas = schemas or [each.get("additionalProperties") for each in objects]
+        return _typed(value, list(alternatives({"anyOf": schemas}, root)), bool(function.get("strict")))
+
+    arguments = {key: typed(key, value) for key, value in _arguments(text)}
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def alternatives(schema: Any, root: Schema, seen: set[int] | None = None) -> Iterator[Schema]:
-    """The schemas that a value may follow, each with one type at most."""
-    seen = set() if seen is None else seen
-    if not isinstance(schema, Mapping):
-        yield {}
-        return
-    if id(schema) in seen:
-        return
-    seen.add(id(schema))
-    if isinstance(reference := schema.get("$ref"), str):
-        target: Any = root
-        for key in reference.split("/")[1:]:
-            target = target.get(key) if isinstance(target, Mapping) else None
-        branches = [target]
-    else:
-        branches = [*_listed(schema, "anyOf"), *_listed(schema, "oneOf")]
-        branches += _listed(schema, "allOf") if len(_listed(schema, "allOf")) == 1 else []
-    for branch in branches:
-        yield from alternatives(branch, root, seen)
-    if not branches:
-        kinds = _listed(schema, "type")
-        yield from ({**schema, "type": kind} for kind in kinds) if kinds else [schema]
+def _arguments(text: str) -> Iterator[tuple[str, str]]:
+    """A value runs to the last closing tag before the next key, so it may hold markers of its own."""
+    key, start, searched = None, 0, 0
+    for found in _KEY.finditer(text):
+        end, searched = text.rfind(_VALUE_END, searched, found.start()), found.end()
+        if key is not None and end >= 0:
+            yield key, text[start:end]
+        if key is None or end >= 0:
+            key, start = found[1].strip(), found.end()
+    if key is not None:
+        end = text.rfind(_VALUE_END, start)
+        yield key, text[start:end] if end >= 0 else text[start:].rstrip().removesuffix(CLOSE).rstrip("\n")
 
 
-def constants(schema: Schema) -> list[Any]:
-    return [schema["const"]] if "const" in schema else _listed(schema, "enum")
-
-
-def _listed(schema: Schema, key: str) -> list[Any]:
-    return list(value) if isinstance(value := schema.get(key), list | tuple) else []
-
-
-def _typed(text: str, schemas: list[Schema]) -> Any:
-    kinds = [schema.get("type") for schema in schemas]
+def _typed(text: str, schemas: list[Schema], strict: bool) -> Any:
     if any(text in constants(schema) for schema in schemas):
         return text
     try:
@@ -65,7 +58,8 @@ def _typed(text: str, schemas: list[Schema]) -> Any:
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         return text
-    if "string" not in kinds:
+    strings = [each for each in schemas if each.get("type") == "string" and not constants(each)]
+    if not strings or (strict and not any(map(is_plain_text, strings))):
         return value
-    kind = {type(None): "null", list: "array", dict: "object"}.get(type(value))
-    return value if kind and kind in kinds else text
+    kinds = _KINDS.get(type(value), "").split()
+    return value if any(each.get("type") in kinds or value in constants(each) for each in schemas) else text

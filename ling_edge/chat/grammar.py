@@ -1,6 +1,7 @@
 """Holds a reply to a JSON schema, or to tool calls that follow theirs, through llguidance."""
 
 import json
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -9,17 +10,22 @@ import torch
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
-from ling_edge.chat.calls import Schema, alternatives, constants
 from ling_edge.chat.files import ChatFiles
+from ling_edge.chat.schemas import Schema, alternatives, constants, is_plain_text, listed, properties
 from ling_edge.errors import LingEdgeError
 
 # Left free, whitespace is where a model that would rather write something else goes on for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_COMMON_RULES = (
+    "TEXT: /(?s:.+)/",
+    r"NL: /\n{1,2}/",
+    "text: TEXT? ((<think> | </think> | <tool_call> | <tool_response> | </tool_response>) TEXT?)*",
+)
 
 
 class GrammarGuide:
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, subject: str) -> None:
+        self._matcher, self._subject = matcher, subject
         self._check()
 
     def forbidden(self) -> Tensor:
@@ -33,8 +39,8 @@ class GrammarGuide:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = self._matcher.get_error().strip().splitlines()[0][:300]
-            raise LingEdgeError(f"The schema cannot be enforced ({cause}). Simplify it.")
+            cause = re.sub(r"^at \S+ ", "", self._matcher.get_error().strip().splitlines()[0][:300])
+            raise LingEdgeError(f"The schema of {self._subject} cannot be enforced ({cause}). Simplify it.")
 
 
 class Grammars:
@@ -49,19 +55,20 @@ class Grammars:
         self, think: bool, schema: Schema | None, callable_: Mapping[str, Schema], must_call: bool
     ) -> GrammarGuide:
         """For a reply that calls some of those functions or, unless it must, is text or JSON of the schema."""
-        rules, answers = [r"TEXT: /(?s:.+)/", r"NL: /\n{1,2}/"], []
+        rules, answers = [*_COMMON_RULES], []
         if callable_:
             rules += [rule for n, function in enumerate(callable_.values()) for rule in _call_rules(f"f{n}", function)]
             rules.append(f"call: <tool_call> ({' | '.join(f'f{n}' for n in range(len(callable_)))}) </tool_call>")
-            answers.append("call (NL? call)*")
+            rules.append("calls: call (NL? call)*")
+            answers.append("calls")
         if not must_call:
             rules += [] if schema is None else [f"answer: {_json(schema)}"]
-            answers.append("answer" if schema is not None else "TEXT? (call (NL? call)*)?")
-        reasoning = "TEXT? </think>" if think else ""
-        start = f"start: {reasoning} NL? ({' | '.join(answers)})"
-        if think and callable_:
-            start += " | TEXT? call (NL? call)*"
-        return GrammarGuide(LLMatcher(self.tokenizer, "\n".join([start, *rules]), log_level=0))
+            answers.append("answer" if schema is not None else "TEXT? (call TEXT?)*")
+        start = f"start: {'TEXT? </think>' if think else ''} NL? ({' | '.join(answers)})"
+        start += " | TEXT? calls" if think and callable_ else ""
+        subjects = ["the answer"] * (schema is not None) + [name for name, f in callable_.items() if f.get("strict")]
+        matcher = LLMatcher(self.tokenizer, "\n".join([start, *rules]), log_level=0)
+        return GrammarGuide(matcher, " or ".join(subjects) or "a tool")
 
 
 def _json(schema: Schema) -> str:
@@ -69,38 +76,50 @@ def _json(schema: Schema) -> str:
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else '""'
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _call_rules(rule: str, function: Schema) -> list[str]:
-    """Arguments come in the order of their schema."""
-    parameters, rules, arguments = function.get("parameters") or {}, [], []
-    shared = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
-    for number, (key, schema) in enumerate((parameters.get("properties") or {}).items()):
-        options = [
-            form
-            for each in alternatives(schema, parameters)
-            for form in _values(each, shared, bool(function.get("strict")))
-        ]
-        rules += [f"{rule}_{number}_{n}: {form}" for n, form in enumerate(options)]
-        value = " | ".join(f"{rule}_{number}_{n}" for n in range(len(options)))
-        needed = isinstance(parameters.get("required"), list) and key in parameters["required"]
-        arguments.append(f"({_argument(_literal(key), value)}){'' if needed else '?'}")
-    if parameters.get("additionalProperties"):
-        arguments.append(f"({_argument('TEXT', 'TEXT?')})*")
-    return [f"{rule}: {_literal(function['name'])} NL? {' '.join(arguments)}", *rules]
+    """Only a strict tool's arguments are held to their schema, and they come in its order."""
+    root, rules, forms = function.get("parameters") or {}, list[str](), []
+    if not function.get("strict"):
+        return [f"{rule}: {_literal(function['name'])} NL? ({_argument('TEXT', 'text')})*"]
+    for whole in alternatives(root, root):
+        if "allOf" in whole:
+            raise LingEdgeError(f"The strict tool {function['name']} has an allOf as its parameters. Merge its parts.")
+        arguments = []
+        for key, schema in properties(whole).items():
+            names = []
+            for each in alternatives(schema, root):
+                # One terminal, whose name is in capitals, holds any number of constants.
+                names.append(f"{rule}_{len(rules)}".upper() if constants(each) else f"{rule}_{len(rules)}")
+                rules.append(f"{names[-1]}: {_value(each, root)}")
+            arguments.append(
+                f"({_argument(_literal(key), ' | '.join(names))}){'?' * (key not in listed(whole, 'required'))}"
+            )
+        forms.append(f"{_literal(function['name'])} NL? {' '.join(arguments)}")
+    return [f"{rule}: {' | '.join(forms)}", *rules]
 
 
 def _argument(key: str, value: str) -> str:
     return f"<arg_key> {key} </arg_key> NL? <arg_value> ({value}) </arg_value> NL?"
 
 
-def _values(schema: Schema, shared: dict[str, Any], strict: bool) -> list[str]:
-    if listed := constants(schema):
-        return [_literal(each if isinstance(each, str) else json.dumps(each, ensure_ascii=False)) for each in listed]
-    if schema.get("type", "string") != "string":
-        return [_json({**schema, **shared})]
-    if strict and (unmet := schema.keys() & {"pattern", "format"}):
-        raise LingEdgeError(f"A strict tool cannot have a {min(unmet)} on a string argument. Remove it, or `strict`.")
+def _value(schema: Schema, root: Schema) -> str:
+    if known := constants(schema):
+        return " | ".join(
+            _literal(each if isinstance(each, str) else json.dumps(each, ensure_ascii=False)) for each in known
+        )
+    if not is_plain_text(schema):
+        return _json({**_rerooted(schema), "$defs": {"root": _rerooted(root)}})
     least, most = (value if isinstance(value := schema.get(key), int) else "" for key in ("minLength", "maxLength"))
-    return [f"/(?s:.{{{least or 0},{most}}})/" if least or most != "" else "TEXT?"]
+    return f"/(?s:.{{{least or 0},{most}}})/" if least or most != "" else "text"
+
+
+def _rerooted(node: Any) -> Any:
+    """For a part of a schema that is compiled alone, with the whole among its definitions."""
+    if isinstance(node, Mapping):
+        inner = {key: _rerooted(value) for key, value in node.items()}
+        is_local = isinstance(node.get("$ref"), str) and node["$ref"].startswith("#")
+        return inner | {"$ref": f"#/$defs/root{node['$ref'][1:]}"} if is_local else inner
+    return list(map(_rerooted, node)) if isinstance(node, list | tuple) else node

@@ -35,6 +35,8 @@ class Options(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
+    repetition_penalty: float | None
+    min_p: float | None
 
 
 class Hooks(NamedTuple):
@@ -123,7 +125,7 @@ class Model:
             guide = self.grammars.guide(think, schema, offered, must_call)
         elif tools and not offered:  # they stay in the prompt, so that earlier turns can be reused
             options["logit_bias"] = {**(options.get("logit_bias") or {}), self.encode("<tool_call>")[0]: -100}
-        one_call = not parallel_tool_calls or not isinstance(tool_choice, str)
+        one_call = not parallel_tool_calls or (not isinstance(tool_choice, str) and "function" in tool_choice)
         reader = ReplyReader(reply, think, tools if offered else (), stop, one_call)
         return ReplyStream(reply, reader.read(self._pieces(prompt, reply.usage, options, hooks, progress, guide)))
 
@@ -163,6 +165,7 @@ class Model:
 def _offered(tools: Sequence[Tool], choice: str | Mapping[str, Any]) -> tuple[dict[str, Mapping[str, Any]], bool]:
     """The functions that may be called, and whether one must be."""
     known = functions(tools)
+    choice = choice["type"] if isinstance(choice, Mapping) and choice.keys() == {"type"} else choice
     if choice in ("auto", "none"):
         return known if choice == "auto" else {}, False
     named = choice.get("function") if isinstance(choice, Mapping) else None

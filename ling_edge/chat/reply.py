@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
-from ling_edge.chat.calls import parse_call
+from ling_edge.chat import calls
 from ling_edge.chat.files import END_OF_TURN
+from ling_edge.chat.messages import functions
 from ling_edge.chat.template import Tool
 from ling_edge.engine.engine import Usage
 from ling_edge.errors import LingEdgeError
 
-_CALL, _CALL_END, _THINK_END = "<tool_call>", "</tool_call>", "</think>"
+_THINK_END = "</think>"
+_AFTER_A_NAME = calls.FIRST_KEY, calls.CLOSE, END_OF_TURN
+_LONGEST_HEADING = 300
 
 
 class Delta(NamedTuple):
@@ -33,8 +36,8 @@ class Reply:
     @property
     def message(self) -> dict[str, Any]:
         """This turn, to append to the conversation."""
-        calls = {"tool_calls": self.tool_calls} if self.tool_calls else {}
-        return {"role": "assistant", "content": self.content, "reasoning_content": self.reasoning, **calls}
+        made = {"tool_calls": self.tool_calls} if self.tool_calls else {}
+        return {"role": "assistant", "content": self.content, "reasoning_content": self.reasoning, **made}
 
 
 def _unfinished(text: str, endings: Iterable[str]) -> int:
@@ -100,7 +103,10 @@ class ReplyReader:
 
     def read(self, pieces: Iterable[str]) -> Iterator[Delta]:
         yield from self._split(pieces)
-        if self._section == "reasoning" and (self._ended or self._reply.usage.finish == "stop"):
+        by_itself = self._ended or self._reply.usage.finish == "stop"
+        if self._section == "call" and by_itself:  # only tags are missing. One that was cut off is dropped.
+            self._reply.tool_calls.append(calls.parse_call(self._call, self._tools))
+        if self._section == "reasoning" and by_itself:
             # The turn ended with its reasoning still open, so that was the answer.
             self._section, self._breaks, answer, self._reply.reasoning = "content", "", self._reply.reasoning, ""
             yield from self._take(answer)
@@ -111,41 +117,56 @@ class ReplyReader:
 
     def _split(self, pieces: Iterable[str]) -> Iterator[Delta]:
         held = ""
-        for piece in pieces:
-            held += piece
+        for piece in chain(pieces, [None]):
+            held += piece or ""
             while found := re.search("|".join(map(re.escape, self._markers())), held):
-                yield from self._take(held[: found.start()])
-                held = held[found.end() :]
-                if not self._stops.met:
-                    self._cross(found[0])
+                marker, rest = found[0], held[found.end() :]
+                opens = marker != calls.OPEN or self._opens_call(rest, last=piece is None)
+                yield from self._take(held[: found.end() if opens is False else found.start()])
+                held = marker + rest if opens is None else rest
+                if opens and not self._stops.met:
+                    self._cross(marker)
                 if self._ended or self._stops.met:
                     return
-            start = _unfinished(held, self._markers())
-            yield from self._take(held[:start])
-            held = held[start:]
+                if opens is None:
+                    break
+            else:
+                start = len(held) if piece is None else _unfinished(held, self._markers())
+                yield from self._take(held[:start])
+                held = held[start:]
             if self._stops.met:
                 return
-        yield from self._take(held)
+
+    def _opens_call(self, rest: str, last: bool) -> bool | None:
+        """Prose may mention the tag too. None is "too early to tell"."""
+        heading = calls.HEADING.match(rest[:_LONGEST_HEADING])
+        assert heading
+        following = rest[heading.end() :]
+        if following.startswith(_AFTER_A_NAME[:2]):
+            return bool(heading[1])
+        if following.startswith(END_OF_TURN) or (last and self._reply.usage.finish == "stop"):
+            return heading[1] in functions(self._tools) and (not following or following.startswith("<"))
+        return (last or None) if any(tag.startswith(following) for tag in _AFTER_A_NAME) else False
 
     def _markers(self) -> list[str]:
         """The model sometimes spells the end of its turn in ordinary tokens."""
         if self._section == "call":
-            return [END_OF_TURN, _CALL_END]
+            return [END_OF_TURN, calls.CLOSE]
         # With no tools on offer, a call is only text that the model was asked to write.
-        opening = [_CALL] if self._tools else []
+        opening = [calls.OPEN] if self._tools else []
         closing = [_THINK_END] if self._section == "reasoning" or self._reply.tool_calls else []
         return [END_OF_TURN, *opening, *closing]
 
     def _cross(self, marker: str) -> None:
-        if self._call.rfind("<arg_value>") > self._call.rfind("</arg_value>"):
-            self._call += marker  # it is part of a value
+        if self._section == "call" and not calls.can_close(self._call):
+            self._call += marker
         elif marker == END_OF_TURN:
             self._ended = True
         else:
-            if marker == _CALL_END:  # a call that is cut off never gets here
-                self._reply.tool_calls.append(parse_call(self._call, self._tools))
+            if marker == calls.CLOSE:
+                self._reply.tool_calls.append(calls.parse_call(self._call, self._tools))
                 self._ended = self._one_call
-            self._section, self._call, self._opening = "call" if marker == _CALL else "content", "", True
+            self._section, self._call, self._opening = "call" if marker == calls.OPEN else "content", "", True
             self._breaks = "\n" if self._reply.content else ""
 
     def _take(self, text: str) -> Iterator[Delta]:

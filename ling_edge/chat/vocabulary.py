@@ -10,6 +10,8 @@ from ling_edge.format.integrity import refuse_pointer
 
 # A lone surrogate cannot occur in valid text, so it can mark what follows as typed by someone, not by the template.
 _AS_TEXT = "\ud800"
+# These tags are not special, so the tokenizer finds them in any text that is not cut inside them.
+_CUT, _RESULT_TAGS = "\ud801", re.compile("<(?=/?tool_response>)")
 
 
 class Vocabulary:
@@ -28,20 +30,20 @@ class Vocabulary:
         added = self.tokenizer.get_added_tokens_decoder()
         self._special = {token.content: number for number, token in added.items() if token.special}
         spellings = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
-        self._markers = re.compile(f"(?<!{_AS_TEXT})({spellings})")
+        self._markers = re.compile(f"(?<!{_AS_TEXT})({spellings}|{_CUT})")
 
     def quote(self, text: str) -> str:
         """Makes role markers inside a message stay text when the rendered conversation is encoded."""
         require_unicode(text)
-        return self._markers.sub(lambda match: _AS_TEXT + match[0], text)
+        return _RESULT_TAGS.sub(f"<{_CUT}", self._markers.sub(lambda match: _AS_TEXT + match[0], text))
 
     def encode(self, text: str) -> list[int]:
         pieces, tokens = self._markers.split(text), []
         plain = [require_unicode(piece.replace(_AS_TEXT, "")) for piece in pieces[::2]]
         # Unlike `encode`, this lets other threads run meanwhile.
         encodings = self.tokenizer.encode_batch_fast(plain, add_special_tokens=False)
-        for encoding, marker in zip(encodings, [*pieces[1::2], None], strict=True):
-            tokens += encoding.ids + ([self._special[marker]] if marker else [])
+        for encoding, marker in zip(encodings, [*pieces[1::2], ""], strict=True):
+            tokens += encoding.ids + ([self._special[marker]] if marker in self._special else [])
         return tokens
 
     def decode(self, tokens: Iterable[int]) -> Iterator[str]:

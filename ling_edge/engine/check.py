@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ling_edge.engine.drafts import Draft, Drafter
 from ling_edge.engine.engine import Engine, Usage
 from ling_edge.engine.sampling import Sampling
 from ling_edge.errors import LingEdgeError
@@ -26,7 +26,7 @@ _LIMITS = {"cpu": 0.08, "cuda": 0.025}
 _CACHED = 2100  # positions before the attended ones, so that each split of the sequence has some
 _ATTENDED = {"prefill": 40, "decode": 1}  # tokens
 _ROUTED = {"prefill": DECODE_TOKENS + 1, "decode": 1}  # fewer, as the twin expands each expert that they reach
-_STEPS = 4
+_STEPS = 5
 
 
 class KernelFault(LingEdgeError):
@@ -130,7 +130,7 @@ def _router(model: Ling, ours: FeedForward, twin: FeedForward) -> Iterator[tuple
 def _draws(engine: Engine) -> float:
     """The share that differ from the twin's."""
     sampler, backend, wrong = engine.sampler, engine.model.backend, 0
-    sampler.prepare(Sampling(1.0, seed=0), 0, 2)
+    sampler.prepare(Sampling(1.0, seed=0), (), 2)
     logits = torch.randn(len(sampler.bias), generator=torch.Generator().manual_seed(0)).to(backend.device)
     for position in (torch.tensor([place], dtype=torch.int32, device=backend.device) for place in range(2)):
         wrong += int(backend.draw(logits, sampler.how, position) != draw(logits, sampler.how, position))
@@ -149,18 +149,28 @@ def _head(model: Ling, weights: Weights) -> Iterator[tuple[str, float]]:
         yield f"head, {phase}", _error(model.logits(moved)[:, skipped:], expected)
 
 
+class _OneDraft(Drafter):
+    """A right token and then a wrong one."""
+
+    def __init__(self, right: int) -> None:
+        super().__init__(mtp=False)
+        self._draft = Draft(2, (right, 0))
+
+    def propose(self, most: int) -> Draft:
+        draft, self._draft = self._draft, Draft()
+        return draft if draft.size <= most else Draft()
+
+
 def _decode_loop(engine: Engine) -> float:
-    """The share of greedy tokens that differ from those of plain launches, where a GPU replays a graph."""
-    model, steps = engine.model, min(_STEPS, engine.context - 1)
-    tokens, state = (
-        [1, *engine.generate([1], Sampling(0, max_tokens=steps), (), Usage())],
-        State(model.architecture, model.backend),
-    )
-    wrong = 0
-    for token, following in pairwise(tokens):
-        logits = (
-            model.logits(model.forward(model.embed([token]).to(model.backend.device), state))[0]
-            + engine.sampler.how.bias
-        )
-        wrong += bool(logits[following] != logits.max())
-    return wrong / steps
+    """The share of greedy tokens that differ from those of plain launches, through a draft and then single steps."""
+    model, decoder, expected = engine.model, engine.decoder, [1]
+    state, steps, drafter = State(engine.architecture, model.backend), min(_STEPS, engine.context - 1), decoder.drafter
+    for _ in range(steps):
+        logits = model.logits(model.forward(model.embed(expected[-1:]).to(model.backend.device), state))
+        expected.append(int((logits[0] + engine.sampler.bias).argmax()))
+    try:
+        decoder.drafter = _OneDraft(expected[:3][-1])
+        tokens = list(engine.generate([1], Sampling(0, max_tokens=steps), (), Usage()))
+    finally:
+        decoder.drafter = drafter
+    return sum(ours != theirs for ours, theirs in zip(tokens, expected[1:], strict=True)) / steps

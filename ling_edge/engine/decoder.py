@@ -41,7 +41,7 @@ class Decoder:
     def tokens(self, stream: Tensor, count: int, watch: Watch | None = None) -> Iterator[int]:
         """Adds up to `count` to the text, all of which the state holds. `stream` is its last token's."""
         end, self.drafted, self.accepted = len(self.text) + count, 0, 0
-        logits = self.passes.logits(stream, exact=bool(watch))
+        logits = self.passes.logits(stream, exact=bool(watch) or self._sampler.reshapes)
         if self.drafter:
             self.drafter.start(self.text)
         self._append(self.passes.draw(logits[0], len(self.text)))
@@ -80,7 +80,8 @@ class Decoder:
         self._state.reserve(len(self.text) + draft.size)
         started, recordings = time.perf_counter(), passes.recordings
         guesses = draft.tokens or (passes.guess(self.text[-1], draft.size) if draft.size else ())
-        scored = passes.score([self.text[-1], *guesses], exact=bool(watch or (guesses and self._sampler.steered)))
+        exact = bool(watch or self._sampler.reshapes or (guesses and self._sampler.steered))
+        scored = passes.score([self.text[-1], *guesses], exact)
         self.drafted += draft.size
         for row in range(1 + draft.size):
             token = int(scored.drawn[row]) if scored.drawn else passes.draw(scored.logits[row], start + row + 1)

@@ -20,7 +20,7 @@ from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 from ling_edge.progress import Progress, no_progress
 
-SNAPSHOT_BYTES = 1 << 30
+SNAPSHOT_BYTES = 500_000_000
 
 
 class ContextFull(LingEdgeError):
@@ -64,9 +64,9 @@ class Engine:
     def __init__(self, model: Ling, context: int | None = None, prefill_chunk: int | None = None) -> None:
         """On a GPU the whole context is allocated now. On the CPU it grows with the sequence."""
         backend, self.model, self.context = model.backend, model, context or model.architecture.context
-        self._architecture = model.architecture.stretched_to(self.context)
+        self.architecture = model.architecture.stretched_to(self.context)
         capacity = 1 if backend.device.type == "cpu" else self.context
-        self.state = State(self._architecture, backend, capacity, mtp=model.mtp is not None)
+        self.state = State(self.architecture, backend, capacity, mtp=model.mtp is not None)
         self.sampler = Sampler(model.architecture.vocabulary, self.context, backend.device)
         self.decoder = Decoder(model, self.state, self.sampler)
         chunk = prefill_chunk or backend.prefill_chunk
@@ -128,7 +128,7 @@ class Engine:
         usage.cached_tokens = self.prefiller.resume(prompt[:0] if extras.watch_prompt else prompt)
         watch = extras.watch if extras.watch_prompt else None
         stream = self.prefiller.read(prompt, usage.cached_tokens, extras.boundaries, progress, watch)
-        self.sampler.prepare(sampling, len(prompt), limit, extras.guide)
+        self.sampler.prepare(sampling, self.decoder.text, limit, extras.guide)
         tokens = self.decoder.tokens(stream, limit, extras.watch)
         try:
             return chain([next(tokens)], tokens)
@@ -141,7 +141,7 @@ class Engine:
     def logits(self, tokens: Iterable[int]) -> Iterator[Tensor]:
         """The scores after each token of a fresh sequence, `LOGIT_ROWS` rows at a time."""
         model, tokens, size = self.model, self.checked(tokens, room=0), self.prefiller.chunk
-        state = State(self._architecture, model.backend, len(tokens))
+        state = State(self.architecture, model.backend, len(tokens))
         chunks = (model.embed(tokens[start : start + size]) for start in range(0, len(tokens), size))
         streams = (model.forward(chunk.to(model.backend.device), state) for chunk in chunks)
         return (model.logits(rows) for stream in streams for rows in stream.split(LOGIT_ROWS))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ling_edge.engine.sampling import Sampler
-from ling_edge.kernels.interface import DECODE_TOKENS
+from ling_edge.kernels.interface import DECODE_TOKENS, LEAST_DRAW_WIDTH
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 
@@ -31,7 +31,7 @@ class Passes:
         self._positions = torch.zeros(DECODE_TOKENS, 4, dtype=torch.int32, device=device)[:, :1]  # 16 bytes apart
         self._offsets = torch.arange(1, DECODE_TOKENS + 1, dtype=torch.int32, device=device)[:, None]
         self._recorded: dict[Hashable, tuple[Callable[[], object], list[Any]]] = {}
-        self._capacity = state.capacity
+        self._moves = state.moves
         self.recordings = 0  # a pass during which this changes says nothing about speed
 
     def step(self, advance: bool = True) -> None:
@@ -46,7 +46,8 @@ class Passes:
 
     def score(self, tokens: Sequence[int], exact: bool) -> Scored:
         """One token advances the state. Several wait for `commit`. Without `exact`, it draws as well."""
-        count, key = len(tokens), ("score", len(tokens), exact, self._sampler.how.width)
+        exact = exact or self._sampler.how.width > LEAST_DRAW_WIDTH  # rather than a recording for each width
+        count, key = len(tokens), ("score", len(tokens), exact)
         self.tokens[:count] = torch.tensor(tokens)
 
         def work(advance: bool) -> Scored:
@@ -67,7 +68,11 @@ class Passes:
         return model.logits(stream) if exact else model.backend.score(stream, model.head, model.norm, self._sampler.how)
 
     def draw(self, logits: Tensor, position: int) -> int:
-        return int(self._model.backend.draw(logits, self._sampler.how, self._positions[0].fill_(position)))
+        return int(
+            self._model.backend.draw(
+                self._sampler.reshaped(logits), self._sampler.how, self._positions[0].fill_(position)
+            )
+        )
 
     def guess(self, last: int, count: int) -> list[int]:
         """The MTP layer's tokens after `last`, drawn with the random numbers that the model's own will be."""
@@ -99,8 +104,8 @@ class Passes:
         """`rehearse` launches the same kernels without changing the state: a GPU cannot compile as it records."""
         if self._model.needs_host:
             return work()
-        if self._capacity != self._state.capacity:  # the caches have moved
-            self._recorded, self._capacity = {}, self._state.capacity
+        if self._moves != self._state.moves:
+            self._recorded, self._moves = {}, self._state.moves
         self._model.settle()
         if key not in self._recorded:
             if self.tokens.is_cuda:

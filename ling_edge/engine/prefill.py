@@ -62,7 +62,7 @@ class Prefiller:
     ) -> Tensor:
         """From `start` on, and returns the last token's stream. `boundaries` are where messages begin."""
         decoder, end, marks = self._decoder, len(prompt), self._marks(boundaries, start, len(prompt))
-        decoder.text[:], decoder.held = array("i", prompt.tobytes()), start
+        decoder.text, decoder.held = array("i", prompt.tobytes()), start
         self._state.reserve(len(prompt))
         self._keep(prompt[:start], start in marks)
         for first in range(start, end, self.chunk):

@@ -1,5 +1,5 @@
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any, Protocol
@@ -19,6 +19,8 @@ _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "max_tokens": (Integral, lambda value: value >= 1, "a whole number from 1 up"),
     "presence_penalty": (Real, lambda value: -2 <= value <= 2, "from -2 to 2"),
     "frequency_penalty": (Real, lambda value: -2 <= value <= 2, "from -2 to 2"),
+    "repetition_penalty": (Real, lambda value: 0 < value <= 10, "above 0 and at most 10"),
+    "min_p": (Real, lambda value: 0 <= value <= 1, "from 0 to 1"),
     "logit_bias": (
         Mapping,
         lambda value: all(
@@ -39,6 +41,8 @@ class Sampling:
     presence_penalty: float = 0.0  # taken from the score of each token that the reply already has
     frequency_penalty: float = 0.0  # likewise, for each time that it has it
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0  # divides the positive scores, and multiplies the others, of all tokens so far
+    min_p: float = 0.0  # of the likeliest token's probability
 
     def __post_init__(self) -> None:
         for name, (kind, in_range, wanted) in _RULES.items():
@@ -69,28 +73,46 @@ class Sampler:
         self.bias = torch.zeros(vocabulary, device=device)  # under that of every generation
         settings, uniforms = (torch.zeros(size, dtype=torch.float64, device=device) for size in (3, context + 1))
         self.how = Draw(self.bias.clone(), settings, uniforms, 0)
-        self.prepare(Sampling(), 0, 0)
+        self.prepare(Sampling(), (), 0)
 
     def check(self, settings: Sampling) -> None:
         if not all(0 <= token < len(self.bias) for token in settings.logit_bias):
             raise LingEdgeError(f"The token ids in logit_bias must lie between 0 and {len(self.bias) - 1}.")
 
-    def prepare(self, settings: Sampling, position: int, count: int, guide: Guide | None = None) -> None:
-        """For `count` draws, from the token at `position` on."""
+    def prepare(self, settings: Sampling, prompt: Sequence[int], count: int, guide: Guide | None = None) -> None:
+        """For `count` draws, after the prompt."""
         self.check(settings)
         top_k = min(settings.top_k or len(self.bias), len(self.bias)) if settings.temperature else 1
         # Each width needs its own graphs, so there are few.
         width = next((width for width in (LEAST_DRAW_WIDTH, 128, 1024) if top_k <= width), len(self.bias))
         self.how = how = self.how._replace(width=min(width, len(self.bias)))
         how.settings.copy_(torch.from_numpy(np.array([settings.temperature or 1, settings.top_p, top_k], np.float64)))
-        how.uniforms[position : position + count] = torch.from_numpy(np.random.default_rng(settings.seed).random(count))
+        how.uniforms[len(prompt) : len(prompt) + count] = torch.from_numpy(
+            np.random.default_rng(settings.seed).random(count)
+        )
         self._settings, self._guide, self._drawn = settings, guide, set[int]()
-        self.steered = bool(guide or settings.presence_penalty or settings.frequency_penalty)  # after each token
+        self.reshapes = settings.repetition_penalty != 1 or settings.min_p > 0  # whether a bias is not enough
+        self.steered = bool(guide or settings.presence_penalty or settings.frequency_penalty or self.reshapes)
+        if self.reshapes:
+            self._seen = torch.zeros_like(self.bias, dtype=torch.bool)
+            self._seen[list(prompt)] = True
         self._unmasked = self.bias.clone()
         self._unmasked[list(settings.logit_bias)] += self.bias.new_tensor(list(settings.logit_bias.values()))
         self._mask()
 
+    def reshaped(self, logits: Tensor) -> Tensor:
+        if not self.reshapes:
+            return logits
+        settings, penalty = self._settings, self._settings.repetition_penalty
+        logits = torch.where(self._seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
+        if not settings.min_p:
+            return logits
+        scores = logits + self.how.bias
+        return logits.masked_fill(scores < scores.max() + settings.temperature * math.log(settings.min_p), -torch.inf)
+
     def accept(self, token: int) -> None:
+        if self.reshapes:
+            self._seen[token] = True
         if self.steered:
             settings = self._settings
             self._unmasked[token] -= settings.frequency_penalty + settings.presence_penalty * (token not in self._drawn)

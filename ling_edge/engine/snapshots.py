@@ -60,19 +60,14 @@ class Snapshots:
 
     def add(self, tokens: Tokens, carried: Tensor, stream: Tensor | None = None) -> None:
         """For the start of the live sequence, beyond the tip. `carried` is on the host, and is not copied."""
-        self._all.append(added := Snapshot(tokens.copy(), self.tip, carried, next(self._clock), stream))
-        self.tip = added
-        # The first is kept, which ends the system message, and the rest thin out with their distance from the end.
-        kept = [each for each in self._path() if each.carried is not None]
-        if len(kept) > _ON_PATH:
-            lengths = np.array([len(each.tokens) for each in kept])
-            kept[1 + np.argmin((lengths[2:] - lengths[:-2]) / (len(tokens) - lengths[1:-1]))].carried = None
+        added = Snapshot(tokens.copy(), self.tip, carried, next(self._clock), stream)
+        self._all, self.tip = [*self._all, added], added
 
     def restore(self, snapshot: Snapshot | None) -> None:
         """Makes it the live state, or with None the empty one."""
         state, leaving = self._state, self._path()
-        self.tip = snapshot
         try:
+            self.tip = snapshot
             if snapshot:
                 snapshot.used = next(self._clock)
             self.trim()
@@ -86,9 +81,10 @@ class Snapshots:
         except BaseException:  # half of the latents have moved
             self.clear()
             raise
-        if snapshot is None or snapshot.carried is None:
+        if snapshot is None:
             state.reset()
         else:
+            assert snapshot.carried is not None
             state.position.fill_(len(snapshot.tokens))
             state.carried.copy_(snapshot.carried)
 
@@ -103,6 +99,10 @@ class Snapshots:
 
     def trim(self) -> None:
         """Drops the least recently used states, and the latents that then lead to none."""
+        # Along the live sequence the first is kept, which ends the system message. The rest thin out towards it.
+        while len(kept := [each for each in self._path() if each.carried is not None]) > _ON_PATH:
+            lengths = np.array([len(each.tokens) for each in kept])
+            kept[1 + np.argmin((lengths[2:] - lengths[:-2]) / (lengths[-1] - lengths[1:-1]))].carried = None
         while True:
             self._prune()
             spare = [each for each in self._all if each.carried is not None and each is not self.tip]

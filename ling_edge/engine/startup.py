@@ -14,7 +14,7 @@ from ling_edge import host_memory
 from ling_edge.cache_folder import cache_path
 from ling_edge.engine.check import KernelFault, check_kernels, running_kernels
 from ling_edge.engine.devices import as_cuda, free_gpu_bytes, open_backend, release_gpu_memory
-from ling_edge.engine.engine import Engine
+from ling_edge.engine.engine import SNAPSHOT_BYTES, Engine
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import WIDTH_STEP
 from ling_edge.format.folder import ModelFolder
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ling_edge.kernels.cuda.backend import CudaBackend
 
 _DRIVER = Path("/proc/driver/nvidia/version")
-_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 1 << 28, 1 << 32  # bytes
+_LEAST_SNAPSHOT_BYTES = 1 << 28
 _RETREAT = 0.9  # of the last plan's size, after it failed to fit
 
 
@@ -40,10 +40,13 @@ class Limits:
     gpu_bytes: int | None = None
     spared_gpu_bytes: int = 0  # for the caller's own work
     drafts: bool = True
+    snapshot_bytes: int = SNAPSHOT_BYTES
 
     def __post_init__(self) -> None:
         if self.gpu_bytes is not None and not (isinstance(self.gpu_bytes, int | float) and self.gpu_bytes > 0):
             raise LingEdgeError(f"The GPU memory must be a positive number of bytes, not {self.gpu_bytes!r}.")
+        if not (isinstance(self.snapshot_bytes, int | float) and self.snapshot_bytes >= 0):
+            raise LingEdgeError(f"The snapshot memory must be a number of bytes, not {self.snapshot_bytes!r}.")
 
     @property
     def asked_for(self) -> bool:
@@ -61,9 +64,8 @@ def start_engine(folder: ModelFolder, device: str, limits: Limits, notify: Notif
     # Mapped weights count as free RAM, yet snapshots must not push them out.
     on_cpu, offload = engine.model.backend.device.type == "cpu", engine.model.offload
     mapped = folder.running_bytes() if on_cpu or (offload and offload.reads_files) else 0
-    engine.prefiller.snapshots.budget = min(
-        max((host_memory.available_ram() - mapped) // 4, _LEAST_SNAPSHOTS), _MOST_SNAPSHOTS
-    )
+    spare = max((host_memory.available_ram() - mapped) // 4, _LEAST_SNAPSHOT_BYTES)
+    engine.prefiller.snapshots.budget = min(spare, limits.snapshot_bytes)
     if not limits.drafts:
         engine.decoder.drafter = None
     return engine

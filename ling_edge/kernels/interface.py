@@ -5,7 +5,6 @@ Activations are float32, with contiguous rows that may be slices of wider ones.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -127,8 +126,8 @@ class Backend(Protocol):
     cache_dtype: torch.dtype
     prefill_chunk: int
 
-    def batch(self) -> AbstractContextManager[object]:
-        """The operations inside may be put off until it ends."""
+    def batch(self, work: Callable[[], Tensor], /) -> Tensor:
+        """The operations of `work` may be put off until it has returned."""
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         """What does the operations of `work` again, on the same tensors. They are not done now."""

@@ -1,7 +1,6 @@
 """The slow, obvious float32 twin of every kernel. It is their specification."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -72,7 +71,10 @@ class ReferenceBackend:
     device = torch.device("cpu")
     cache_dtype = torch.float32
     prefill_chunk = 512
-    draw, batch = staticmethod(draw), nullcontext
+    draw = staticmethod(draw)
+
+    def batch(self, work: Callable[[], Tensor], /) -> Tensor:
+        return work()
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         return work

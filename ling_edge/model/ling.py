@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -76,16 +75,19 @@ class Ling:
 
     def forward(self, x: Tensor, state: State, advance: bool = True) -> Tensor:
         """From embeddings to the last layer's stream. Without `advance` the pass is tentative: see `commit`."""
-        stream = x
-        # A long pass goes layer by layer, so that Ctrl-C can stop it.
-        with self.backend.batch() if len(x) <= _BATCHED_TOKENS else nullcontext():
+
+        def layers() -> Tensor:
+            stream = x
             for attention, feed_forward in self.layers:
                 stream = feed_forward(attention(stream, state, advance))
             if self.mtp and state.mtp:
                 self.mtp.remember(x, stream, state, advance)
             if advance:
                 self.backend.enqueue(partial(state.position.add_, len(x)))
-        return stream
+            return stream
+
+        # A long pass goes layer by layer, so that Ctrl-C can stop it.
+        return self.backend.batch(layers) if len(x) <= _BATCHED_TOKENS else layers()
 
     def commit(self, state: State, count: int) -> None:
         """Advances the state over the first `count` tokens of the last tentative pass."""

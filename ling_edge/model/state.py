@@ -31,14 +31,14 @@ class State:
         self.marks: dict[int, Tensor] = {}  # the next pass copies `carried` into these after that many of its tokens
         self.uncommitted: dict[int, Tensor] = {}  # what would have advanced each layer in the last tentative pass
         self.caches: dict[int, LatentCache] = {}
-        self.capacity = 0
+        self.capacity = self.moves = 0
         self.reserve(capacity)
 
     def reserve(self, length: int) -> None:
         """Makes room for `length` tokens. Caches that must grow do so by half at least, and their addresses change."""
         if length <= self.capacity:
             return
-        architecture, backend = self._architecture, self._backend
+        architecture, backend, self.moves = self._architecture, self._backend, self.moves + 1
         rows = max(length, self.capacity * 3 // 2) + DECODE_TOKENS  # a tile may read a little past the last token
         rows += -rows % CACHE_STEP
         rotations = rotation_table(rows, architecture.rope_theta, architecture.yarn).to(backend.device)

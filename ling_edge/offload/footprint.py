@@ -33,6 +33,12 @@ def recurrent_bytes(a: Architecture) -> int:
     return 4 * 4 * kda_layers * a.heads * HEAD * (HEAD + 3 * (TAPS - 1))
 
 
+def draft_bytes(a: Architecture) -> int:
+    """The graphs that check drafts keep their logits and KDA's inputs: two graphs each for 1, 2, 4 and 8 tokens."""
+    kda_layers = a.layers - sum(map(a.is_mla, range(a.layers)))
+    return 2 * 15 * 4 * (a.vocabulary + kda_layers * 5 * a.heads * HEAD)
+
+
 def working_bytes(a: Architecture, chunk: int) -> int:
     """The buffers that are alive at once in the hungriest block of a prefill, or in scoring its tokens."""
     kda = a.heads * (10 * HEAD + 32)

@@ -166,7 +166,7 @@ def _sized(weights: Weights, context: int, chunk: int) -> Plan:
         context=context,
         prefill_chunk=chunk,
         dense_bytes=footprint.dense_bytes(weights),
-        state_bytes=footprint.context_bytes(a, context) + footprint.recurrent_bytes(a),
+        state_bytes=footprint.context_bytes(a, context) + footprint.recurrent_bytes(a) + footprint.draft_bytes(a),
         working_bytes=footprint.working_bytes(a, min(chunk, context)),
         embedding_bytes=pinned_size(weights.size("embedding")),
         shares=tuple(

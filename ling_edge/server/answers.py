@@ -10,7 +10,7 @@ from typing import Any
 from ling_edge.chat.model import Hooks, Model, ReplyStream
 from ling_edge.engine.engine import Usage
 from ling_edge.server.logprobs import Logprobs
-from ling_edge.server.requests import ChatRequest, CompletionRequest, Request
+from ling_edge.server.requests import ChatRequest, CompletionRequest, Request, parse
 
 Json = dict[str, Any]
 
@@ -65,7 +65,7 @@ class ChatAnswer(Answer):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: Model, name: str, body: bytes, check: Callable[[], object]) -> None:
-        super().__init__(request := ChatRequest.model_validate_json(body), name)
+        super().__init__(request := ChatRequest.model_validate(parse(body)), name)
 
         def choice(number: int) -> Iterator[Json]:
             scores = Logprobs(model, request.top_logprobs) if request.logprobs or request.top_logprobs else None
@@ -98,7 +98,7 @@ class ChatAnswer(Answer):
 
 def _chat_pieces(stream: ReplyStream, scores: Logprobs | None) -> Iterator[Json]:
     def piece(**delta: Any) -> Json:
-        return {"delta": delta, "logprobs": scores.take_for_chat() if scores else None}
+        return {"delta": delta, "logprobs": scores.take_for_chat(bool(delta.get("content"))) if scores else None}
 
     yield piece(role="assistant", content="")
     for kind, text in stream:
@@ -113,7 +113,7 @@ def _chat_pieces(stream: ReplyStream, scores: Logprobs | None) -> Iterator[Json]
 
 class CompletionAnswer(Answer):
     def __init__(self, model: Model, name: str, body: bytes, check: Callable[[], object]) -> None:
-        super().__init__(request := CompletionRequest.model_validate_json(body), name)
+        super().__init__(request := CompletionRequest.model_validate(parse(body)), name)
         silent = request.echo and request.max_tokens == 0  # one token is drawn all the same, and dropped
 
         def start(tokens: list[int], number: int, hooks: Hooks) -> ReplyStream:

@@ -114,12 +114,14 @@ async def _body(request: Request, limit: int) -> bytes:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise Refusal(408, f"The request did not arrive whole within {_BODY_SECONDS} s.") from None
-    return bytes(body).removeprefix(b"\xef\xbb\xbf")
+    return bytes(body)
 
 
 def _checked(kind: Callable[..., Answer], *arguments: Any) -> Answer:
     try:
         return kind(*arguments)
+    except RecursionError:
+        raise Refusal(400, "The request is nested too deeply.") from None
     except ValidationError as error:
         raise Refusal(400, explain(error)) from None
     except LingEdgeError as error:

@@ -32,11 +32,14 @@ class Logprobs:
         for token, logprob, ids, values in zip(tokens, own, best.indices.tolist(), best.values.tolist(), strict=True):
             self._waiting.append(_Scored(token, logprob, list(zip(ids, values, strict=True))))
 
-    def take_for_chat(self) -> dict[str, Any]:
+    def take_for_chat(self, answering: bool) -> dict[str, Any]:
+        """Those of reasoning, calls and markers are dropped."""
+
         def entry(token: int, logprob: float | None) -> dict[str, Any]:
             return {"token": self._spelling(token), "logprob": logprob, "bytes": list(self._bytes(token))}
 
-        taken, self._waiting = self._waiting, []
+        taken = [each for each in self._waiting if answering and not self._tokenizer.is_special_token(each.token)]
+        self._waiting = []
         return {
             "content": [entry(*each[:2]) | {"top_logprobs": [entry(*b) for b in each.best or ()]} for each in taken]
         }

@@ -1,9 +1,12 @@
 """What a request may hold. A field that could change the answer is honoured or refused."""
 
+import json
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
 
+from ling_edge.chat.messages import map_strings
 from ling_edge.chat.model import Options
 from ling_edge.errors import LingEdgeError
 
@@ -12,15 +15,13 @@ MOST_CHOICES = 128
 _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "keep_alive", "timings_per_token"),
+    "stream_usage",
 }
 # The values at which these do nothing.
-_NEUTRAL = {
-    **dict.fromkeys(("min_p", "top_a", "mirostat", "min_tokens", "ignore_eos"), 0),
-    **dict.fromkeys(("repetition_penalty", "repeat_penalty", "typical_p", "best_of"), 1),
-    "suffix": "",
-    "modalities": ["text"],
-    "verbosity": "medium",
-}
+_NEUTRAL: dict[str, Any] = dict.fromkeys(("top_a", "mirostat", "min_tokens", "ignore_eos"), 0)
+_NEUTRAL |= dict.fromkeys(("typical_p", "best_of", "add_generation_prompt", "preserve_thinking"), 1)
+_NEUTRAL |= {"suffix": "", "modalities": ["text"], "verbosity": "medium", "reasoning_format": "auto"}
+_NEUTRAL |= {"extra_body": {}, "options": {}}
 
 
 class _Closed(BaseModel):
@@ -50,6 +51,10 @@ class Request(_Closed):
     seed: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    repetition_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    min_p: float | None = None
     logit_bias: dict[int, float] | None = None
     stop: str | Annotated[list[str], Field(max_length=64)] = []
 
@@ -58,13 +63,14 @@ class Request(_Closed):
         return {
             "max_tokens": None if self.max_tokens == -1 else self.max_tokens,
             "temperature": self.temperature,
-            "top_p": self.top_p,
+            "top_p": 1e-9 if self.top_p == 0 else self.top_p,
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "seed": None if self.seed in (None, -1) else ((self.seed or 0) + choice) % 2**64,
             "presence_penalty": self.presence_penalty,
             "frequency_penalty": self.frequency_penalty,
+            "repetition_penalty": self.repetition_penalty,
+            "min_p": self.min_p,
             "logit_bias": self.logit_bias,
-            **({"top_p": 1, "top_k": 1} if self.top_p == 0 else {}),  # type: ignore[typeddict-item]
         }
 
     @property
@@ -79,12 +85,13 @@ class TemplateSwitches(_Closed):
 
 
 class JsonSchema(BaseModel):
-    definition: dict[str, Any] = Field({}, alias="schema")
+    definition: dict[str, Any] = Field(alias="schema")
 
 
 class ResponseFormat(_Closed):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")  # where llama.cpp has it
 
 
 class ChatRequest(Request):
@@ -96,6 +103,7 @@ class ChatRequest(Request):
     response_format: ResponseFormat = ResponseFormat(type="text")
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: TemplateSwitches = TemplateSwitches()
+    enable_thinking: bool | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
 
@@ -108,6 +116,7 @@ class ChatRequest(Request):
         switches = self.chat_template_kwargs
         said = (
             switches.enable_thinking,
+            self.enable_thinking,
             switches.thinking,
             switches.thinking_option and switches.thinking_option == "on",
         )
@@ -116,11 +125,10 @@ class ChatRequest(Request):
     @property
     def answer_schema(self) -> dict[str, Any] | None:
         form = self.response_format
-        if form.type == "json_schema" and not form.json_schema:
+        schema = form.json_schema.definition if form.json_schema else form.definition
+        if form.type == "json_schema" and schema is None:
             raise LingEdgeError('response_format needs "json_schema": {"name": ..., "schema": ...} with that type.')
-        if form.type == "text":
-            return None
-        return form.json_schema.definition if form.json_schema else {"type": "object"}
+        return {"type": "object"} if form.type == "json_object" and schema is None else schema
 
 
 class CompletionRequest(Request):
@@ -138,9 +146,19 @@ class CompletionRequest(Request):
         return prompts
 
 
+def parse(body: bytes) -> Any:
+    """JavaScript cuts strings between the halves of an emoji, so a half is read as U+FFFD."""
+    try:
+        return map_strings(json.loads(body), lambda text: re.sub("[\ud800-\udfff]", "\ufffd", text))
+    except ValueError as error:
+        raise LingEdgeError(f"The body is not JSON ({error}).") from None
+
+
 def explain(error: ValidationError) -> str:
     first = error.errors(include_input=False)[0]
     place = ".".join(map(str, first["loc"]))[:100]
     if first["type"] == "extra_forbidden":
         return f"{place} is not supported, and ignoring it could change the answer. Leave it out."
+    if first["loc"][:1] in (("prompt",), ("stop",)) and first["type"] != "missing":  # each form has its own error
+        return "prompt must be text, token ids or a list of either, and stop up to 64 strings."
     return f"{place or 'The body'}: {first['msg']}."

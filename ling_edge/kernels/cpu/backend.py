@@ -1,6 +1,6 @@
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -33,6 +33,18 @@ from ling_edge.kernels.interface import (
 )
 
 _NO_NORM = None, 0.0
+Result = TypeVar("Result")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _operation(method: Method) -> Method:
+    """What it stages runs as it returns, unless it is part of a batch or a recording."""
+
+    @wraps(method)
+    def batched(self: "CpuBackend", *arguments: Any, **named: Any) -> Any:
+        return self.batch(partial(method, self, *arguments, **named))
+
+    return cast(Method, batched)
 
 
 class CpuBackend:
@@ -45,19 +57,22 @@ class CpuBackend:
         self._program, self._batching = Program(), False
         self._coarse_heads: WeakKeyDictionary[Matrix, shortlist.CoarseHead] = WeakKeyDictionary()
 
-    @contextmanager
-    def batch(self) -> Iterator[Program]:
-        """Python is twice as fast when no weights have just streamed through its caches."""
-        nested = self._batching
+    def batch(self, work: Callable[[], Result], /) -> Result:
+        """Python is twice as fast when no weights have just streamed through its caches.
+
+        It is no context manager, since Ctrl-C can leave one of those half closed.
+        """
+        if self._batching:
+            return work()
         try:
             self._batching = True
-            yield self._program
-            if not nested:
-                self._program.run()
+            self._program.clear()
+            result = work()
+            self._program.run()
+            self._program.clear()
         finally:
-            self._batching = nested
-            if not nested:
-                self._program.clear()
+            self._batching = False
+        return result
 
     def record(self, work: Callable[[], object]) -> Callable[[], None]:
         before, recorded = (self._program, self._batching), Program()
@@ -68,24 +83,26 @@ class CpuBackend:
             self._program, self._batching = before
         return recorded.run
 
+    @_operation
     def enqueue(self, work: Callable[[], object]) -> None:
-        with self.batch() as program:
-            program.call(work)
+        self._program.call(work)
 
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
         out = torch.empty(len(tokens), table.shape[1])
         self.enqueue(lambda: out.copy_(table[tokens]))
         return out
 
+    @_operation
     def draw(self, logits: Tensor, how: Draw, position: Tensor) -> Tensor:
-        with self.batch() as program:
-            token = program.empty(1, dtype=torch.int64)
-            if how.width <= LEAST_DRAW_WIDTH:
-                program.stage(sampling.draw(1, logits, how.bias, how.settings, how.uniforms, position, token))
-            else:
-                program.call(lambda: token.copy_(reference.draw(logits, how, position)))
+        program = self._program
+        token = program.empty(1, dtype=torch.int64)
+        if how.width <= LEAST_DRAW_WIDTH:
+            program.stage(sampling.draw(1, logits, how.bias, how.settings, how.uniforms, position, token))
+        else:
+            program.call(lambda: token.copy_(reference.draw(logits, how, position)))
         return token
 
+    @_operation
     def linear(
         self,
         x: Tensor,
@@ -94,85 +111,87 @@ class CpuBackend:
         norm: Norm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        with self.batch():
-            out = self._linear(x, [matrix, extra] if extra else [matrix], norm, residual)
+        out = self._linear(x, [matrix, extra] if extra else [matrix], norm, residual)
         return out[:, : matrix.rows + (extra.rows if extra else 0)]
 
+    @_operation
     def score(self, x: Tensor, head: Matrix, norm: Norm, how: Draw) -> Tensor:
         if not shortlist.suits(head) or how.width > LEAST_DRAW_WIDTH:
             return self.linear(x, head, norm=norm)
         if head not in self._coarse_heads:
             self._coarse_heads[head] = shortlist.coarsen(head)
         coarse, margins = self._coarse_heads[head]
-        with self.batch() as program:
-            logits, blocks = self._linear(x, [coarse], norm), Stack.of(head, len(margins))
-            (form, values), jobs = self._operand(len(x), blocks), []
-            for row, scores in zip(x, logits, strict=True):
-                empty = Jobs.empty(program, len(margins), len(margins))
-                choice = shortlist.choose(1, row, *norm, scores, how.bias, how.settings, margins, *empty[:3])
-                jobs.append(empty._replace(steps=(choice,)))
-            program.stage(operand.normalize(len(x), x, *norm, form, values), *(each.steps[0] for each in jobs))
-            rescored = logits.view(len(x), -1, TILE_ROWS)
-            program.stage(*(each.multiply(blocks, values[t : t + 1], rescored[t]) for t, each in enumerate(jobs)))
+        program = self._program
+        logits, blocks = self._linear(x, [coarse], norm), Stack.of(head, len(margins))
+        (form, values), jobs = self._operand(len(x), blocks), []
+        for row, scores in zip(x, logits, strict=True):
+            empty = Jobs.empty(program, len(margins), len(margins))
+            choice = shortlist.choose(1, row, *norm, scores, how.bias, how.settings, margins, *empty[:3])
+            jobs.append(empty._replace(steps=(choice,)))
+        program.stage(operand.normalize(len(x), x, *norm, form, values), *(each.steps[0] for each in jobs))
+        rescored = logits.view(len(x), -1, TILE_ROWS)
+        program.stage(*(each.multiply(blocks, values[t : t + 1], rescored[t]) for t, each in enumerate(jobs)))
         return logits[:, : head.rows]
 
+    @_operation
     def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
-        with self.batch() as program:
-            logits, shape = self._linear(x, [router.matrix], norm), (len(x), router.experts_per_token)
-            work = program.empty(len(x), len(router.bias) + router.groups)
-            chosen = program.empty(*shape, dtype=torch.int32), program.empty(*shape)
-            program.stage(
-                routing.select(len(x), logits, router.bias, router.groups_per_token, router.scale, work, *chosen)
-            )
+        program = self._program
+        logits, shape = self._linear(x, [router.matrix], norm), (len(x), router.experts_per_token)
+        work = program.empty(len(x), len(router.bias) + router.groups)
+        chosen = program.empty(*shape, dtype=torch.int32), program.empty(*shape)
+        program.stage(routing.select(len(x), logits, router.bias, router.groups_per_token, router.scale, work, *chosen))
         return Routes(bank, *chosen)
 
+    @_operation
     def feed_forward(self, x: Tensor, norm: Norm, mlp: Mlp, routes: Routes | None) -> Tensor:
-        with self.batch() as program:
-            if routes and self.reads_ahead:
-                program.call(partial(_read_ahead, routes))
-            out, stacks = program.empty(*x.shape), (Stack.of(mlp.gate_up), Stack.of(mlp.down))
-            paths = [self._swiglu(x, norm, *stacks, mlp.limit, self._jobs(len(x)), out, residual=x)]
-            if routes:
-                bank, routed = routes.bank, program.empty(routes.experts.numel(), x.shape[1])
-                jobs = jobs_by_route(program, routes)
-                paths.append(self._swiglu(x, norm, *expert_stacks(bank), bank.limit, jobs, routed))
-            for stage in zip(*paths, strict=True):
-                program.stage(*(step for steps in stage for step in steps))
-            if routes:
-                program.stage(routing.add_routed(len(x), routed, routes.weights, out))
+        program = self._program
+        if routes and self.reads_ahead:
+            program.call(partial(_read_ahead, routes))
+        out, stacks = program.empty(*x.shape), (Stack.of(mlp.gate_up), Stack.of(mlp.down))
+        paths = [self._swiglu(x, norm, *stacks, mlp.limit, self._jobs(len(x)), out, residual=x)]
+        if routes:
+            bank, routed = routes.bank, program.empty(routes.experts.numel(), x.shape[1])
+            jobs = jobs_by_route(program, routes)
+            paths.append(self._swiglu(x, norm, *expert_stacks(bank), bank.limit, jobs, routed))
+        for stage in zip(*paths, strict=True):
+            program.stage(*(step for steps in stage for step in steps))
+        if routes:
+            program.stage(routing.add_routed(len(x), routed, routes.weights, out))
         return out
 
+    @_operation
     def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
-        with self.batch() as program:
-            tokens, heads = len(projected), len(state.memory)
-            out, parts = program.empty(tokens, heads * HEAD), 1
-            while heads * parts < THREADS and parts * kda.STRIP < HEAD:
-                parts *= 2
-            gates = weights.convolution, weights.decay_rate, weights.decay_bias, weights.decay_floor
-            program.stage(kda.recur(heads * parts, projected, *gates, *state, advance, parts, out))
-            program.stage(kda.gate(tokens, projected, *weights.norm, out), kda.slide(advance, projected, state.window))
+        program = self._program
+        tokens, heads = len(projected), len(state.memory)
+        out, parts = program.empty(tokens, heads * HEAD), 1
+        while heads * parts < THREADS and parts * kda.STRIP < HEAD:
+            parts *= 2
+        gates = weights.convolution, weights.decay_rate, weights.decay_bias, weights.decay_floor
+        program.stage(kda.recur(heads * parts, projected, *gates, *state, advance, parts, out))
+        program.stage(kda.gate(tokens, projected, *weights.norm, out), kda.slide(advance, projected, state.window))
         return out
 
+    @_operation
     def append(self, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> None:
-        with self.batch() as program:
-            program.stage(attention.append(len(compressed), compressed, *weights.latent_norm, *cache))
+        self._program.stage(attention.append(len(compressed), compressed, *weights.latent_norm, *cache))
 
+    @_operation
     def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
         tokens, heads = len(query), query.shape[1] // (HEAD + ROPE)
         rows, padded = tokens * heads, heads + -heads % attention.HEAD_LANES
         batches = -(-tokens // attention.TASK_TOKENS)
         splits = THREADS if tokens <= DECODE_TOKENS else -(-4 * THREADS // batches)
-        with self.batch() as program:
-            jobs, plain = self._jobs(rows, heads), program.empty(rows, HEAD)
-            absorbed = program.empty(rows + attention.HEAD_LANES, CACHE_WIDTH)[:rows]  # a tile may read past the end
-            split = attention.split_queries(tokens, query, cache.rotations, cache.position, plain, absorbed)
-            program.stage(attention.append(tokens, compressed, *weights.latent_norm, *cache), split)
-            program.stage(jobs.multiply(Stack.of(weights.key_up, heads), plain, absorbed))
-            parts = program.empty(tokens, splits, padded, LATENT), program.empty(tokens, splits, 2, padded)
-            program.stage(attention.attend(batches * splits, absorbed, heads, cache.entries, cache.position, *parts))
-            mixed, out = absorbed[:, :LATENT], program.empty(rows, HEAD)
-            program.stage(attention.merge(rows, *parts, cache.position, compressed[:, CACHE_WIDTH:], mixed))
-            program.stage(jobs.multiply(Stack.of(weights.value_up, heads), mixed, out))
+        program = self._program
+        jobs, plain = self._jobs(rows, heads), program.empty(rows, HEAD)
+        absorbed = program.empty(rows + attention.HEAD_LANES, CACHE_WIDTH)[:rows]  # a tile may read past the end
+        split = attention.split_queries(tokens, query, cache.rotations, cache.position, plain, absorbed)
+        program.stage(attention.append(tokens, compressed, *weights.latent_norm, *cache), split)
+        program.stage(jobs.multiply(Stack.of(weights.key_up, heads), plain, absorbed))
+        parts = program.empty(tokens, splits, padded, LATENT), program.empty(tokens, splits, 2, padded)
+        program.stage(attention.attend(batches * splits, absorbed, heads, cache.entries, cache.position, *parts))
+        mixed, out = absorbed[:, :LATENT], program.empty(rows, HEAD)
+        program.stage(attention.merge(rows, *parts, cache.position, compressed[:, CACHE_WIDTH:], mixed))
+        program.stage(jobs.multiply(Stack.of(weights.value_up, heads), mixed, out))
         return out.view(tokens, -1)
 
     def _jobs(self, rows: int, matrices: int = 1) -> Jobs:

@@ -22,19 +22,23 @@ class Program:
         self._words: list[int] = []
         self._parts: list[Callable[[], object]] = []
         self._held: list[Tensor] = []
-        self._loans: dict[int, object] = {}
+        self._loans: dict[int, tuple[object, Bytes]] = {}
+        self._returned: list[object] = []
         self._free: dict[int, list[Bytes]] = defaultdict(list)  # by size
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Memory is used again once its tensor is gone: fresh pages fault, and recent ones are still in cache."""
-        needed = math.prod(shape) * dtype.itemsize
-        free = self._free[size := 1 << (needed - 1).bit_length()]
-        if not free:
+        while self._returned:
+            memory = self._loans.pop(id(self._returned.pop()))[1]
+            self._free[len(memory)].append(memory)
+        size = max(1 << (math.prod(shape) * dtype.itemsize - 1).bit_length(), _LINE)
+        if not (free := self._free[size]):
             memory = np.empty(size + _LINE, np.uint8)
-            free.append(memory[-memory.ctypes.data % _LINE :])
+            free.append(memory[-memory.ctypes.data % _LINE :][:size])
         lent = np.ndarray(shape, _NUMPY_TYPES[dtype], memory := free.pop())
-        # The tensor and its views keep `lent` alive.
-        self._loans[id(memory)] = weakref.ref(lent, lambda _: free.append(memory))
+        # The tensor and its views keep `lent` alive. The callback is not Python, in which Ctrl-C would be lost.
+        loan = weakref.ref(lent, self._returned.append)
+        self._loans[id(loan)] = loan, memory
         return torch.from_numpy(lent)
 
     def hold(self, tensor: Tensor) -> Tensor:

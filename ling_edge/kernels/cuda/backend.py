@@ -1,7 +1,7 @@
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -46,11 +46,12 @@ def _padded_rows(matrix: Matrix) -> int:
 class CudaBackend:
     cache_dtype = torch.float16
     prefill_chunk = 4096
-    batch = nullcontext
 
     def __init__(self, device: torch.device, tuning: Tuning | None = None) -> None:
         self.device, self.tuning = device, tuning or Tuning()
         self.overlap = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._capturing: torch.cuda.Stream | None = None
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -62,19 +63,25 @@ class CudaBackend:
         overlap = {"OVERLAP": self.overlap, "launch_pdl": self.overlap} if "OVERLAP" in kernel.arg_names else {}
         return {"enable_fp_fusion": True, **overlap}  # Triton 3.10 turns fusion off by default
 
+    def batch(self, work: Callable[[], Tensor], /) -> Tensor:
+        return work()
+
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         """As a CUDA graph. Its kernels must have run before, since a capture cannot compile."""
         if self.device.type != "cuda":  # Triton's interpreter
             return work
-        graph = torch.cuda.CUDAGraph()
+        # Graphs share their scratch memory, so none may be replayed while the result of a later one is in use.
+        graph, pool = torch.cuda.CUDAGraph(), next((earlier.pool() for earlier in self._graphs), None)
+        self._capturing = self._capturing or torch.cuda.Stream()
         # Not torch.cuda.graph: it collects garbage and empties the allocator's cache, which holds the prefill's memory.
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            graph.capture_begin(capture_error_mode="thread_local")
+        with torch.cuda.stream(self._capturing):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 work()
             finally:
                 graph.capture_end()
+        self._graphs.add(graph)
         return graph.replay
 
     def enqueue(self, work: Callable[[], object]) -> None:

@@ -1,6 +1,5 @@
 """ling-edge's quantizers beside llama.cpp's, on the real experts of Granite 3.1 1B-A400M.
 
-    pip install -e ".[bench]"
     python -m benchmarks.quantizer_quality [--text FILE] [--json FILE] [--methods NAME ...]
 
 Only the routed experts are quantized. Everything runs in float32, one layer at a time, and each method has its own

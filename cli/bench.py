@@ -16,14 +16,15 @@ from ling_edge.cli.options import (
     ModelArgument,
     check_json_target,
     parse_size,
+    tokens_option,
     write_json,
 )
 
 
 def bench(
     model: ModelArgument,
-    prompt_tokens: Annotated[int, typer.Option(min=1)] = 512,
-    new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    prompt_tokens: Annotated[int, tokens_option(1)] = 512,
+    new_tokens: Annotated[int, tokens_option(1)] = 128,
     json_file: JsonOption = None,
     device: DeviceOption = Device.auto,
     context: ContextOption = None,

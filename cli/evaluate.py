@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from ling_edge.cli.display import Bars, notify
-from ling_edge.cli.options import Device, DeviceOption, JsonOption, check_html_target, check_json_target, write_json
+from ling_edge.cli.options import Device, DeviceOption, JsonOption, check_html_target, check_json_target, tokens_option, write_json
 from ling_edge.errors import LingEdgeError
 
 
@@ -14,7 +14,7 @@ def evaluate(
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="UTF-8 text, or .jsonl conversations, instead of the default.")
     ] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=2, help="Use only the start of the text's domains.")] = None,
+    max_tokens: Annotated[int | None, tokens_option(2, help="Use only the start of the text's domains.")] = None,
     noise_floor: Annotated[bool, typer.Option(help="Also run the reference in bf16, to show its own error.")] = True,
     json_file: JsonOption = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one page with plots.")] = None,

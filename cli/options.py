@@ -18,10 +18,20 @@ class Device(StrEnum):
     cuda = "cuda"
 
 
-def _token_count(text: str) -> int:
-    if not (match := re.fullmatch(r"\s*(\d{1,9})(k?)\s*", text, re.IGNORECASE | re.ASCII)):
+def _token_count(text: str | int) -> int:
+    """A default comes as a number."""
+    if not (match := re.fullmatch(r"\s*(\d{1,12}|\d{1,3}(?:,\d{3}){1,3})\s*(k?)\s*", str(text), re.IGNORECASE | re.ASCII)):
         raise typer.BadParameter(f"{text} is not a number of tokens, such as 8192 or 32K.")
-    return int(match[1]) * (1024 if match[2] else 1)
+    return int(match[1].replace(",", "")) * (1024 if match[2] else 1)
+
+
+def tokens_option(least: int = 0, **settings: Any) -> Any:
+    def parse(text: str | int) -> int:
+        if (count := _token_count(text)) < least:
+            raise typer.BadParameter(f"It must be at least {least}.")
+        return count
+
+    return typer.Option(metavar="TOKENS", parser=parse, **settings)
 
 
 ModelArgument = Annotated[
@@ -30,9 +40,7 @@ ModelArgument = Annotated[
 DeviceOption = Annotated[Device, typer.Option(help="auto takes a GPU if there is one that can run the model.")]
 ContextOption = Annotated[
     int | None,
-    typer.Option(
-        metavar="TOKENS",
-        parser=_token_count,
+    tokens_option(
         help="Prompt and reply together, such as 8192 or 32K.",
         show_default="what suits the GPU",
     ),

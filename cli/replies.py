@@ -17,7 +17,7 @@ def show_reply(stream: "ReplyStream") -> bool:
             if open_line not in (None, console):
                 messages.out("\n")
             open_line = console
-            text = printable(text) if console.is_terminal else text
+            text = printable(text)  # a pipe may end at a terminal too
             if console is messages:
                 messages.out(text, style="dim", end="")
             else:

@@ -156,3 +156,15 @@ def test_a_conversation_at_a_terminal(quantized):
     assert "tokens/s" not in child.before  # the three pasted lines were one message
     child.close()
     assert child.exitstatus == 0
+
+
+@pytest.mark.parametrize(("size", "tokens"), [("24GB", "32k"), ("24 gb", "32 K"), ("24G", "32,768"), ("24000MB", "32768")])
+def test_sizes_as_people_type_them(checkpoint, tmp_path, size, tokens):
+    options = "--gpu-memory", size, "--ram", "24 gib", "--context", tokens, "--json", tmp_path / "plan.json"
+    out = ling("plan", checkpoint(), *options).out
+    assert "of 24.0 GB" in out and "of 25.8 GB" in out and "32,768 tokens" in out
+
+
+def test_a_piped_reply_loses_its_control_characters(quantized, monkeypatch):
+    monkeypatch.setattr("ling_edge.chat.vocabulary.Vocabulary.decode", lambda *_: iter(["a\x1b", "[2J\t[red]b"]))
+    assert ling("chat", quantized("miniature"), "--prompt", "Hi", "--no-think", "--max-tokens", "1k").out == "a[2J\t[red]b\n"

@@ -2,7 +2,6 @@ import time
 from dataclasses import asdict
 from typing import Annotated
 
-import typer
 from rich.filesize import decimal
 
 import ling_edge

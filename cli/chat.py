@@ -35,7 +35,9 @@ def chat(
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     think: Annotated[bool, typer.Option(help="Let the model reason before it answers.")] = True,
-    max_tokens: Annotated[int | None, tokens_option(help="Per reply, with its reasoning.", show_default="32768")] = None,
+    max_tokens: Annotated[
+        int | None, tokens_option(help="Per reply, with its reasoning.", show_default="32768")
+    ] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.", show_default=_CHECKPOINTS)] = None,
     top_p: Annotated[float | None, typer.Option(show_default=_CHECKPOINTS)] = None,
     top_k: Annotated[int | None, typer.Option(help="0 keeps every token.", show_default=_CHECKPOINTS)] = None,

@@ -4,7 +4,15 @@ from typing import Annotated
 import typer
 
 from ling_edge.cli.display import Bars, notify
-from ling_edge.cli.options import Device, DeviceOption, JsonOption, check_html_target, check_json_target, tokens_option, write_json
+from ling_edge.cli.options import (
+    Device,
+    DeviceOption,
+    JsonOption,
+    check_html_target,
+    check_json_target,
+    tokens_option,
+    write_json,
+)
 from ling_edge.errors import LingEdgeError
 
 

@@ -20,7 +20,9 @@ class Device(StrEnum):
 
 def _token_count(text: str | int) -> int:
     """A default comes as a number."""
-    if not (match := re.fullmatch(r"\s*(\d{1,12}|\d{1,3}(?:,\d{3}){1,3})\s*(k?)\s*", str(text), re.IGNORECASE | re.ASCII)):
+    if not (
+        match := re.fullmatch(r"\s*(\d{1,12}|\d{1,3}(?:,\d{3}){1,3})\s*(k?)\s*", str(text), re.IGNORECASE | re.ASCII)
+    ):
         raise typer.BadParameter(f"{text} is not a number of tokens, such as 8192 or 32K.")
     return int(match[1].replace(",", "")) * (1024 if match[2] else 1)
 

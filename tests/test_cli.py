@@ -158,7 +158,9 @@ def test_a_conversation_at_a_terminal(quantized):
     assert child.exitstatus == 0
 
 
-@pytest.mark.parametrize(("size", "tokens"), [("24GB", "32k"), ("24 gb", "32 K"), ("24G", "32,768"), ("24000MB", "32768")])
+@pytest.mark.parametrize(
+    ("size", "tokens"), [("24GB", "32k"), ("24 gb", "32 K"), ("24G", "32,768"), ("24000MB", "32768")]
+)
 def test_sizes_as_people_type_them(checkpoint, tmp_path, size, tokens):
     options = "--gpu-memory", size, "--ram", "24 gib", "--context", tokens, "--json", tmp_path / "plan.json"
     out = ling("plan", checkpoint(), *options).out
@@ -167,4 +169,7 @@ def test_sizes_as_people_type_them(checkpoint, tmp_path, size, tokens):
 
 def test_a_piped_reply_loses_its_control_characters(quantized, monkeypatch):
     monkeypatch.setattr("ling_edge.chat.vocabulary.Vocabulary.decode", lambda *_: iter(["a\x1b", "[2J\t[red]b"]))
-    assert ling("chat", quantized("miniature"), "--prompt", "Hi", "--no-think", "--max-tokens", "1k").out == "a[2J\t[red]b\n"
+    assert (
+        ling("chat", quantized("miniature"), "--prompt", "Hi", "--no-think", "--max-tokens", "1k").out
+        == "a[2J\t[red]b\n"
+    )

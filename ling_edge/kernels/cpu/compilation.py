@@ -31,7 +31,7 @@ DIGEST = zlib.crc32(b"".join([ISA.name.encode(), *map(Path.read_bytes, sorted(Pa
 
 
 class Step(NamedTuple):
-    entry: int  # the address of void(arguments, task, whether it is the last of a run of consecutive ones)
+    entry: int  # the address of void(arguments, task, the task that this thread expects to do next or -1)
     tasks: int
     words: list[int]
     arguments: tuple[Argument, ...]  # held, so that no other step of its stage is given their memory
@@ -42,7 +42,7 @@ class Kernel:
     def __init__(self, function: Callable[..., None], arguments: str) -> None:
         self._kinds = kinds = sigutils.normalize_signature(f"void({arguments})")[0]
         self._dtypes = [getattr(torch, str(kind.dtype)) if isinstance(kind, types.Array) else None for kind in kinds]
-        unpack = _unpacker(kinds, with_last=function.__code__.co_varnames[1] == "last")
+        unpack = _unpacker(kinds, looks_ahead=function.__code__.co_varnames[1] == "following")
         # Globals rather than a closure, whose contents would be part of the cache's key and differ in each process.
         entry = FunctionType(_entry.__code__, {"__name__": __name__, "_body": inline(function), "_unpack": unpack})
         entry.__qualname__ = f"{function.__name__}_{zlib.crc32(Path(inspect.getfile(function)).read_bytes(), DIGEST):x}"
@@ -65,7 +65,7 @@ class Kernel:
 
 
 def kernel(arguments: str) -> Callable[[Callable[..., None]], Kernel]:
-    """For a function of the task's number, `last` if it wants that, and arguments of these Numba types."""
+    """For a function of the task's number, `following` if it wants that, and arguments of these Numba types."""
     return lambda function: Kernel(function, arguments)
 
 
@@ -73,8 +73,8 @@ _body: Any = None
 _unpack: Any = None
 
 
-def _entry(words: int, task: int, last: int) -> None:
-    _body(*_unpack(words, task, last))
+def _entry(words: int, task: int, following: int) -> None:
+    _body(*_unpack(words, task, following))
 
 
 def _array(context: Any, builder: ir.IRBuilder, kind: Any, start: ir.Value, shape: list, strides: list) -> ir.Value:
@@ -85,11 +85,11 @@ def _array(context: Any, builder: ir.IRBuilder, kind: Any, start: ir.Value, shap
     return array._getvalue()
 
 
-def _unpacker(kinds: tuple[Any, ...], with_last: bool) -> Any:
-    result = types.Tuple([types.int64] * (1 + with_last) + list(kinds))
+def _unpacker(kinds: tuple[Any, ...], looks_ahead: bool) -> Any:
+    result = types.Tuple([types.int64] * (1 + looks_ahead) + list(kinds))
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        start, values = builder.inttoptr(arguments[0], INT64.as_pointer()), list(arguments[1 : 2 + with_last])
+        start, values = builder.inttoptr(arguments[0], INT64.as_pointer()), list(arguments[1 : 2 + looks_ahead])
         words = (builder.load(builder.gep(start, [INT64(index)])) for index in range(1 << 10))
         for kind in kinds:
             if isinstance(kind, types.Array):
@@ -99,7 +99,7 @@ def _unpacker(kinds: tuple[Any, ...], with_last: bool) -> Any:
                 values.append(builder.bitcast(next(words), context.get_value_type(kind)))
         return context.make_tuple(builder, result, values)
 
-    return intrinsic(lambda typing, words, task, last: (result(*[types.int64] * 3), emit))
+    return intrinsic(lambda typing, words, task, following: (result(*[types.int64] * 3), emit))
 
 
 @intrinsic(prefer_literal=True)

@@ -49,7 +49,7 @@ def _most_tokens(waiting: int) -> int:
 @kernel("u1[:, :, :], i8, i8, i8[:, :], i8[:], f4[:, :], f4[:, :], f4[:, :]")
 def multiply(
     task: int,
-    last: int,
+    following: int,
     matrices: Bytes,
     scheme: int,
     columns: int,
@@ -67,8 +67,11 @@ def multiply(
     first, end, column = jobs[task // blocks, 1], jobs[task // blocks, 2], task % blocks * TILE_ROWS
     tiles, rows = _tiles(matrices, jobs, task, blocks), scratch(np.int64, MOST_TOKENS, 2)
     # The next task's weights are fetched in order, at an even pace over all of this one's passes.
-    coming, fetches = tiles if last else _tiles(matrices, jobs, task + 1, blocks), columns // GROUP * FETCHES[scheme]
-    unfetched = 0 if last else matrices.shape[2]  # bytes of each tile
+    coming, fetches = (
+        tiles if following < 0 else _tiles(matrices, jobs, following, blocks),
+        columns // GROUP * FETCHES[scheme],
+    )
+    unfetched = 0 if following < 0 else matrices.shape[2]  # bytes of each tile
     while first < end:
         tokens = _most_tokens(end - first)
         stride = min(-(-unfetched * tokens // ((end - first) * fetches)), LINE)

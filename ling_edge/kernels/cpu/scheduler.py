@@ -26,6 +26,7 @@ torch.set_num_threads(THREADS)
 
 # A step's words: how many it has, whether it ends a stage, its kernel, its tasks, and where their multiplier lies.
 _LENGTH, _ENDS_STAGE, _ENTRY, _TASKS, _TIMES, HEADER = range(6)
+_COUNT_BITS = 20  # so a share has under a million tasks
 _APART = 16  # words between two counters: cache lines are fetched in pairs
 
 
@@ -61,17 +62,23 @@ def _tasks(words: Ints, step: int) -> int:
 
 
 @inline
-def _drain(words: Ints, step: int, cursor: int, share: int, threads: int) -> int:
-    """Does what is left of a share, and returns how much that was. A cursor holds a step above the tasks taken."""
-    tasks, done = _tasks(words, step), 0
+def _drain(words: Ints, step: int, cursor: int, share: int, threads: int, helping: bool) -> int:
+    """Does what is left of a share, and returns how much that was.
+
+    Helpers start from its far end, away from what its owner has prefetched. A cursor holds a step, and the tasks taken
+    from each end.
+    """
+    tasks, done, origin = _tasks(words, step), 0, step << 2 * _COUNT_BITS
     first, end = tasks * share // threads, tasks * (share + 1) // threads
     while True:
         seen = _read(cursor)
-        taken = max(seen - (step << 32), 0)
-        if first + taken >= end:
+        taken = max(seen - origin, 0)
+        near, far = first + (taken & (1 << _COUNT_BITS) - 1), end - 1 - (taken >> _COUNT_BITS)
+        if near > far:
             return done
-        if _swap_if(cursor, seen, (step << 32) + taken + 1) == seen:
-            _call(words[step + _ENTRY], address(words, step + HEADER), first + taken, int(first + taken + 1 == end))
+        if _swap_if(cursor, seen, origin + taken + (1 << _COUNT_BITS if helping else 1)) == seen:
+            task, following = (far, far - 1) if helping else (near, near + 1)
+            _call(words[step + _ENTRY], address(words, step + HEADER), task, following if near < far else -1)
             done += 1
 
 
@@ -87,7 +94,8 @@ def _work(words: Ints, counters: Ints, thread: int, threads: int) -> None:
                 break
             owner, step, place, done = (thread + turn) % threads, stage, 0, 0
             while step < end:  # `place` gives a stage's lone tasks to different threads
-                done += _drain(words, step, address(counters, owner * _APART), (owner + place) % threads, threads)
+                cursor = address(counters, owner * _APART)
+                done += _drain(words, step, cursor, (owner + place) % threads, threads, turn > 0)
                 step, place = step + words[step + _LENGTH], place + 1
             if done:
                 _add(finished, done)

@@ -91,7 +91,8 @@ def _race(plain: Engine, drafting: Engine, tokens: int, guesses: Callable[[list[
             seconds[turn % 2] += time.perf_counter() - started
     assert written == [text, text]
     accepted = f"{usages[1].accepted_tokens} of {usages[1].drafted_tokens} accepted"
-    return f"{tokens / seconds[1]:.1f} against {tokens / seconds[0]:.1f} tokens/s, {seconds[0] / seconds[1]:.3f}x; {accepted}"
+    without, with_drafts = (tokens / each for each in seconds)
+    return f"{with_drafts:.1f} against {without:.1f} tokens/s, {with_drafts / without:.3f}x; {accepted}"
 
 
 def speculation(folder: Path) -> None:

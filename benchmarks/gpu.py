@@ -25,7 +25,7 @@ from ling_edge.engine.devices import cuda_obstacle
 from ling_edge.engine.hardware import describe, link_bandwidth, read_bandwidth
 from ling_edge.errors import LingEdgeError
 
-TESTS = ("kernels", "sampling", "expert_cache", "offload", "parity")
+TESTS = ("kernels", "sampling", "expert_cache", "offload", "parity", "drafts")
 
 
 def correctness(bench: Bench) -> Figures:

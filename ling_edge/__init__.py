@@ -47,11 +47,7 @@ def load(
 
     check_device(device)
     notify = functools.cache(notify)  # a conversion chooses a device too
-    limits = Limits(
-        context,
-        gpu_memory,
-        drafts=drafts,
-        snapshot_bytes=SNAPSHOT_BYTES if snapshot_memory is None else snapshot_memory,
-    )
+    snapshots = SNAPSHOT_BYTES if snapshot_memory is None else snapshot_memory
+    limits = Limits(context, gpu_memory, binding=bool(context or gpu_memory), drafts=drafts, snapshot_bytes=snapshots)
     folder = ModelFolder(runnable_folder(path, device, notify, progress))
     return Model(folder, ChatFiles(folder.path, folder.config), start_engine(folder, device, limits, notify, progress))

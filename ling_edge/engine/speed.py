@@ -51,12 +51,16 @@ def peak_ram_bytes() -> int:
 
 
 def timed_run(engine: Engine, prompt_tokens: int, steps: int, seed: int, progress: Progress) -> Usage:
-    """Random prompts, sampled replies and no stop token: a greedy loop would reuse a few experts and flatter."""
+    """Random prompts, sampled replies, no drafts and no stop: a greedy loop would reuse a few experts and flatter."""
     allowed = engine.sampler.bias.isfinite().nonzero()[:, 0].cpu().numpy()
     prompt = np.random.default_rng(seed).choice(allowed, prompt_tokens).tolist()
     usage, sampling = Usage(), Sampling(temperature=1.0, seed=seed, max_tokens=steps + 1)
-    for done, _ in enumerate(engine.generate(prompt, sampling, (), usage, progress)):
-        progress("Decoding", done, steps)
+    drafter, engine.decoder.drafter = engine.decoder.drafter, None
+    try:
+        for done, _ in enumerate(engine.generate(prompt, sampling, (), usage, progress)):
+            progress("Decoding", done, steps)
+    finally:
+        engine.decoder.drafter = drafter
     return usage
 
 

@@ -39,6 +39,7 @@ class Limits:
     context: int | None = None
     gpu_bytes: int | None = None
     spared_gpu_bytes: int = 0  # for the caller's own work
+    binding: bool = False  # a user chose them, who would rather hear that they cannot be met than wait for a CPU
     drafts: bool = True
     snapshot_bytes: int = SNAPSHOT_BYTES
 
@@ -47,11 +48,6 @@ class Limits:
             raise LingEdgeError(f"The GPU memory must be a positive number of bytes, not {self.gpu_bytes!r}.")
         if not (isinstance(self.snapshot_bytes, int | float) and self.snapshot_bytes >= 0):
             raise LingEdgeError(f"The snapshot memory must be a number of bytes, not {self.snapshot_bytes!r}.")
-
-    @property
-    def asked_for(self) -> bool:
-        """Whether a user chose them, who then wants to hear that they cannot be met rather than wait for a CPU."""
-        return bool(self.gpu_bytes or self.context) and not self.spared_gpu_bytes
 
     def free_memory(self) -> Memory:
         release_gpu_memory()  # an earlier model's, or a failed attempt's
@@ -77,7 +73,7 @@ def _start(folder: ModelFolder, device: str, limits: Limits, notify: Notify, pro
         try:
             return _start_on_gpu(folder, gpu, limits, notify, progress)
         except (DoesNotFit, KernelFault) as error:
-            if device == "cuda" or (isinstance(error, DoesNotFit) and limits.asked_for):
+            if device == "cuda" or (isinstance(error, DoesNotFit) and limits.binding):
                 raise
             notify(f"Running on the CPU. {error}")
         backend = open_backend("cpu", 0, notify, progress)

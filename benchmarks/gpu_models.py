@@ -71,8 +71,8 @@ class ReplayingBackend(CudaBackend):
 
 
 def _prefill_speed(engine: Engine, tokens: int) -> float:
-    """The second run's. The step that ends a prompt is not one of its chunks, hence the extra token."""
-    return [timed_run(engine, tokens + 1, 0, seed, no_progress) for seed in (2, 3)][-1].prefill_speed
+    """The second run's."""
+    return [timed_run(engine, tokens, 0, seed, no_progress) for seed in (2, 3)][-1].prefill_speed
 
 
 def resident(bench: Bench, model: str) -> Figures:
@@ -115,7 +115,7 @@ def offloaded(bench: Bench, gpu: float, ram: float = np.inf) -> Figures:
             seconds.append(usage.decode_seconds)
         return bench.steps / (seconds[-1] - seconds[-1 - bench.steps])
 
-    decode, decoded = decode_speed(), routes[bench.short_prompt - 1 :][: warming + bench.steps + 1]
+    decode, decoded = decode_speed(), routes[bench.short_prompt :][: warming + bench.steps]
     (cache,), twin = engine.model.offload.caches, CacheTwin(len(share.layers), a.experts, share.cached)
     misses = [sum(map(twin.fetch, range(len(token)), token)) for token in decoded]
     agreement = float(twin.cached[cache.slots.cpu().numpy() >= 0].mean())  # the warm-up makes it a little under 1

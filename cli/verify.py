@@ -21,7 +21,9 @@ def verify(
         damaged = list(damaged_files(path, checksums, progress))
     if damaged:
         show_table(damaged)
-        raise LingEdgeError(f"{path} is not as it was written. Copy or download those files again, or quantize again.")
+        raise LingEdgeError(
+            f"{path} is not as it was written. Fetch those files again, or delete it and quantize again."
+        )
     ModelFolder(path)
     if checksums:
         results.print(f"All {len(checksums)} files match their checksums.")

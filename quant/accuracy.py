@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ling_edge.cache_folder import cache_path
+from ling_edge.cache_folder import cache_path, cache_root
 from ling_edge.chat.files import ChatFiles
 from ling_edge.engine.devices import check_device, release_gpu_memory
 from ling_edge.engine.startup import Limits, start_engine
@@ -20,13 +20,14 @@ from ling_edge.format.manifest import Manifest
 from ling_edge.progress import Notify, Progress, no_notices, no_progress
 from ling_edge.quant.cache import runnable_folder
 from ling_edge.quant.checkpoint import Checkpoint
+from ling_edge.quant.output import require_space
 from ling_edge.quant.passages import SEQUENCE_TOKENS, Text, cut_passages
 from ling_edge.quant.reference import Tracing
 from ling_edge.quant.report import ModelReport, Report, Tally, weight_bytes
 from ling_edge.quant.source import Source
 from ling_edge.quant.trace import Scores, trace_model
 from ling_edge.quant.window import open_checkpoint
-from ling_edge.quant.yardstick import Yardstick, batches, reference_device
+from ling_edge.quant.yardstick import Yardstick, batches, reference_device, was_streamed
 
 SHORT_TOKENS = 2048
 _SCORING_GPU_BYTES = 1_000_000_000  # two sets of logits, and what comparing them takes
@@ -63,7 +64,7 @@ def evaluate(
         passages, place = cut_passages(text, files, architecture.context, max_tokens), reference_device(device)
         for batch in batches(passages):
             yardstick = Yardstick(checkpoint, source.revision, place, batch, progress)
-            yardstick.trace  # noqa: B018  # before a model takes the memory
+            yardstick.prepare(noise_floor)
             for subject in subjects:
                 subject.batches.append(_run(subject, yardstick, notify, progress))
             if noise_floor:
@@ -98,6 +99,8 @@ class ReferenceCompanion:
             for number, tracing in enumerate(self._tracings)
             for name, tensor in tracing.tensors.items()
         }
+        head_bytes = 2 * checkpoint.architecture.vocabulary * checkpoint.architecture.hidden
+        require_space((cache_root(), head_bytes + sum(tensor.nbytes for tensor in self.tensors.values())))
 
     def advance(self) -> None:
         for tracing in self._tracings:
@@ -112,7 +115,9 @@ class ReferenceCompanion:
 def _opened(source: Source, notify: Notify, progress: Progress) -> Iterator[Checkpoint]:
     scratch = cache_path("shards", source.revision)
     try:
-        with open_checkpoint(source, scratch, (scratch, 0), notify, progress) as checkpoint:
+        with open_checkpoint(
+            source, scratch, (scratch, 0), was_streamed(source.revision), notify, progress
+        ) as checkpoint:
             yield checkpoint
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

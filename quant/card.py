@@ -27,6 +27,13 @@ The source's licence applies to these weights."""
 
 
 def write_card(out: Path, manifest: Manifest, report: Report | None) -> None:
+    """A report is added only to a card that nobody has changed."""
+    path = out / "README.md"
+    if not path.exists() or path.read_bytes() == _card(out, manifest, None):
+        path.write_bytes(_card(out, manifest, report))
+
+
+def _card(out: Path, manifest: Manifest, report: Report | None) -> bytes:
     # A source is named by its hub id and revision, or by its folder's last name, which holds no slash.
     on_hub = re.fullmatch(r"([\w.-]+/[\w.-]+)@\w+", manifest.source)
     metadata = ModelCardData(
@@ -50,7 +57,7 @@ def write_card(out: Path, manifest: Manifest, report: Report | None) -> None:
         *(_accuracy(report) if report else ["It has not been measured. `ling-edge eval`, below, does that."]),
         _RUNNING.format(source=manifest.source if on_hub else "SOURCE"),
     ]
-    (out / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8", errors="replace")
+    return ("\n\n".join(sections) + "\n").encode(errors="replace")
 
 
 def _accuracy(report: Report) -> list[str]:

@@ -13,7 +13,7 @@ from ling_edge.chat.files import CHAT_FILES, ChatFiles
 from ling_edge.engine.devices import check_device, open_backend
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.experts import PAGE
-from ling_edge.format.integrity import checksum
+from ling_edge.format.integrity import checksum, damaged_files
 from ling_edge.format.manifest import MANIFEST, Coverage, Manifest
 from ling_edge.format.schemes import FP8
 from ling_edge.format.tensors import Stored, stored_files, stored_tensors
@@ -57,6 +57,8 @@ def quantize(
     check_device(device)
     architecture, fingerprint = source.architecture, recipe.fingerprint(source.contents)
     if (out / MANIFEST).is_file() and (finished := Manifest.read(out)).fingerprint == fingerprint:
+        if damaged := next(damaged_files(out, finished.checksums, progress), None):
+            raise LingEdgeError(f"{out} holds this model, but {' is '.join(damaged)}. Delete it to quantize again.")
         notify(f"{out} already holds this model.")
         clear_lock(out)
         return finished
@@ -64,16 +66,18 @@ def quantize(
     pieces = read_calibration(recipe.calibration) if recipe.calibrates or recipe.upgrades else []
     size = _planned_bytes(recipe, architecture)
     with writing(out, MODEL) as seal:
-        journal = Journal.read(out, fingerprint)
+        journal = Journal.read(out, source, recipe)
         remove_leftovers(out, MODEL, [*journal.checksums, JOURNAL, SHARDS] if journal.checksums else [])
         if journal.checksums:
             notify(f"Going on from where the last run stopped, with {len(journal.checksums)} files finished.")
-        size -= sum((out / name).stat().st_size for name in journal.checksums)
+        size -= sum(path.stat().st_size for path in out.glob("*.safetensors"))
         # A journal lies beside its successor for a moment.
         tokens = token_budget(architecture.experts) * recipe.calibrates
         tokens += _REFERENCE_TOKENS * bool(keep_reference and source.missing_shards)
         size += 2 * 4 * architecture.hidden * tokens
-        with open_checkpoint(source, out / SHARDS, (out, size), notify, progress) as checkpoint:
+        with open_checkpoint(
+            source, out / SHARDS, (out, size), (out / SHARDS).exists(), notify, progress
+        ) as checkpoint:
             recipe = replace(recipe, from_int4=checkpoint.release == "int4")
             conversion = _Conversion(checkpoint, recipe, journal, pieces, device, notify, progress)
             if keep_reference and checkpoint.windowed:
@@ -163,7 +167,7 @@ class _Conversion:
             method=recipe.rounding if self._some_int4 else None,
             calibration=Coverage(text, len(self._stream.x), journal.routed) if self._stream else None,
             checksums=journal.checksums | small,
-            fingerprint=journal.fingerprint,
+            fingerprint=journal.sources[0],
         )
 
     def _tensors(self, contents: list[Stored], index: int | None) -> list[Streamed]:

@@ -99,7 +99,7 @@ def _parse_json(text: str, subject: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         cause = error.msg if isinstance(error, json.JSONDecodeError) else error
-        raise LingEdgeError(f"{subject} is not valid JSON ({cause}). Mend or remove the line.") from None
+        raise LingEdgeError(f"{subject} is not valid JSON ({cause}). Each line must be one whole entry.") from None
 
 
 def _listed(value: Any, name: str) -> list[Any]:

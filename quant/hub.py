@@ -18,7 +18,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import tqdm
 
-from ling_edge.errors import LingEdgeError
+from ling_edge.errors import LingEdgeError, Setback
 from ling_edge.format.manifest import MANIFEST
 from ling_edge.progress import Progress, no_progress
 from ling_edge.quant.shards import INDEX, listed_tensors
@@ -116,9 +116,9 @@ class HubSource(Source):
         try:
             yield
         except GatedRepoError:
-            raise LingEdgeError(f"{name} is gated. Ask for access on its hub page, then run `hf auth login`.") from None
+            raise Setback(f"{name} is gated. Ask for access on its hub page, then run `hf auth login`.") from None
         except (RepositoryNotFoundError, HFValidationError):
-            raise LingEdgeError(
+            raise Setback(
                 f"{name} is neither a folder nor a hub repository that you can read. Check the spelling; "
                 "for a private one, run `hf auth login`."
             ) from None

@@ -86,7 +86,7 @@ def copy_chat_files(source: Path, out: Path) -> None:
 def writing(out: Path, contents: Contents) -> Iterator[Callable[[str], object]]:
     """The body writes the other files, and gives the seal's text, which appears if it succeeds.
 
-    If it fails all goes, unless there is a journal and the same command could succeed another time.
+    If it fails all goes, unless there is a journal and either an earlier run began it or a later one could succeed.
     """
     leftovers(out, contents)
     created = not out.exists()
@@ -97,14 +97,13 @@ def writing(out: Path, contents: Contents) -> Iterator[Callable[[str], object]]:
         raise LingEdgeError(f"Another ling-edge is writing {out}. Wait for it to finish.") from None
     try:
         with lock:
-            leftovers(out, contents)
+            resumed = out / JOURNAL in leftovers(out, contents)
             try:
                 (out / contents.mark).touch()
                 yield partial((out / contents.mark).write_text, encoding="utf-8")
             except BaseException as error:
-                if not (out / JOURNAL).exists() or (
-                    isinstance(error, LingEdgeError) and not isinstance(error, Setback)
-                ):
+                hopeless = isinstance(error, LingEdgeError) and not (resumed or isinstance(error, Setback))
+                if hopeless or not (out / JOURNAL).exists():
                     remove_leftovers(out, contents)
                     (out / contents.mark).unlink(missing_ok=True)
                 raise

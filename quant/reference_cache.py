@@ -20,7 +20,7 @@ _FAILURES = (OSError, RuntimeError, SafetensorError)
 
 def cached(key: object, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
     """The repr of `key` must hold everything that the tensors depend on."""
-    path = cache_path("references", key).with_suffix(".safetensors")
+    path = _path(key)
     with suppress(*_FAILURES):
         with safe_open(path, "pt", backend="pread") as file:
             tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
@@ -32,6 +32,14 @@ def cached(key: object, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str
     with suppress(*_FAILURES):
         _store(path, tensors)
     return tensors
+
+
+def is_cached(key: object) -> bool:
+    return _path(key).exists()
+
+
+def _path(key: object) -> Path:
+    return cache_path("references", key).with_suffix(".safetensors")
 
 
 def _checksum(path: Path, tensors: dict[str, Tensor]) -> dict[str, str]:

@@ -27,15 +27,18 @@ class Shards:
         self.files = listed_tensors(folder) or dict.fromkeys(self._shard(SINGLE_FILE)[1], SINGLE_FILE)  # by tensor
 
     def entry(self, name: str) -> Entry | None:
-        shard, names = self._shard(self.files[name]) if name in self.files else (None, set())
+        shard, names = self._holding(name) if name in self.files else (None, set())
         header = shard.get_slice(name) if shard and name in names else None
         return None if header is None else Entry(header.get_dtype(), tuple(header.get_shape()))
 
     def read(self, name: str) -> Tensor:
-        return self._shard(self.files[name])[0].get_tensor(name)
+        return self._holding(name)[0].get_tensor(name)
 
     def close(self) -> None:
         self._opened.clear()
+
+    def _holding(self, name: str) -> tuple[Any, set[str]]:
+        return self._shard(self.files[name])
 
     def _shard(self, file: str) -> tuple[Any, set[str]]:
         if file not in self._opened:

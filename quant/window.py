@@ -25,47 +25,56 @@ class Window(Shards):
         self._source, self._scratch, self._progress, self._sizes = source, scratch, progress, source.missing_shards
         self._held = [path.name for path in scratch.glob("*.safetensors") if path.name in self._sizes]  # oldest first
         listed = listed_tensors(source.folder)
-        by_file = (
-            {listed.get(part + suffix) for stored in contents for part in stored.parts for suffix in _SUFFIXES}
-            for contents in stored_files(source.architecture).values()
-        )
-        self.room = max(sum(self._sizes.get(str(file), 0) for file in files) for files in by_file)  # one layer's shards
+        self._beside: dict[str, set[str]] = {}  # for each tensor, the shards to fetch of its whole layer
+        for contents in stored_files(source.architecture).values():
+            names = [p + end for stored in contents for p in stored.parts for end in _SUFFIXES if p + end in listed]
+            self._beside |= dict.fromkeys(names, {listed[name] for name in names} & self._sizes.keys())
+        layers = {id(files): files for files in self._beside.values()}.values()
+        self.room = max((sum(map(self._sizes.__getitem__, files)) for files in layers), default=0)
+        shutil.rmtree(scratch / ".cache", ignore_errors=True)  # half a shard, which the client never resumes
         super().__init__(source.folder)
 
-    def _shard(self, file: str) -> tuple[Any, set[str]]:
-        if file in self._sizes and self._held[-1:] != [file]:
-            self._held = [*(name for name in self._held if name != file), file]
-            while sum(map(self._sizes.__getitem__, self._held)) > self.room and len(self._held) > 1:
-                self._opened.pop(oldest := self._held.pop(0), None)
+    def _holding(self, name: str) -> tuple[Any, set[str]]:
+        if (file := self.files[name]) in self._sizes and file not in self._held:
+            spare = [each for each in self._held if each not in self._beside.get(name, ())]
+            self._held.append(file)
+            while spare and sum(map(self._sizes.__getitem__, self._held)) > self.room:
+                self._held.remove(oldest := spare.pop(0))
+                self._opened.pop(oldest, None)
                 (self._scratch / oldest).unlink(missing_ok=True)
-        return super()._shard(file)
+        return super()._holding(name)
 
     def _path(self, file: str) -> Path:
         if file not in self._sizes:
             return super()._path(file)
         if not (self._scratch / file).exists():
+            require_space((self._scratch, self._sizes[file]))
             self._source.fetch_shard(file, self._scratch, self._progress)
         return self._scratch / file
 
 
 @contextmanager
 def open_checkpoint(
-    source: Source, scratch: Path, need: tuple[Path, int], notify: Notify, progress: Progress
+    source: Source, scratch: Path, need: tuple[Path, int], streamed_before: bool, notify: Notify, progress: Progress
 ) -> Iterator[Checkpoint]:
     """`need` is the space that the caller will take. `scratch` is made if it is needed, and removed on success."""
+
+    def can_stream() -> bool:
+        return bool(source.missing_shards) and (source.fetch(progress, weights=False) / INDEX).exists()
+
+    streams = streamed_before and can_stream()
     try:
-        require_space(source.download, need)
-        window = None
+        require_space(*[source.download] * (not streams), need)
     except NoSpace:
-        if not source.missing_shards or not (source.fetch(progress, weights=False) / INDEX).exists():
+        if not (streams := can_stream()):
             raise
-        window = Window(source, scratch, progress)
-        require_space(need, (scratch, window.room - sum(path.stat().st_size for path in scratch.glob("*.safetensors"))))
-        notify(
-            f"The disk cannot hold the download of {decimal(source.download[1])}, so its shards are fetched as they "
-            f"are needed and dropped again, {decimal(window.room)} at a time."
-        )
-    yield Checkpoint(source.folder, window) if window else Checkpoint(source.fetch(progress))
-    if window:
+    if not streams:
+        yield Checkpoint(source.fetch(progress))
+    else:
+        window, held = Window(source, scratch, progress), sum(path.stat().st_size for path in scratch.glob("*.safe*"))
+        if need[1]:  # otherwise it may turn out that nothing has to be fetched
+            require_space(need, (scratch, window.room - held))
+        notify(f"To spare the disk, shards are fetched if needed and dropped again, {decimal(window.room)} at a time.")
+        yield Checkpoint(source.folder, window)
         window.close()
     shutil.rmtree(scratch, ignore_errors=True)

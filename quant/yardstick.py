@@ -13,7 +13,7 @@ from ling_edge.progress import Progress
 from ling_edge.quant.checkpoint import Checkpoint
 from ling_edge.quant.passages import Passage
 from ling_edge.quant.reference import Reference, Tracing
-from ling_edge.quant.reference_cache import cached
+from ling_edge.quant.reference_cache import cached, is_cached
 from ling_edge.quant.trace import SAMPLE_STRIDE, Head, Scores, Trace, score
 
 _BATCH_TOKENS = 24_576  # per pass of the reference over its weights; this bounds memory on long texts
@@ -41,6 +41,10 @@ def batches(passages: list[Passage]) -> Iterator[list[Passage]]:
     yield batch
 
 
+def was_streamed(revision: str) -> bool:
+    return is_cached(("head", revision))
+
+
 class Yardstick:
     def __init__(
         self, checkpoint: Checkpoint, revision: str, device: torch.device, batch: list[Passage], progress: Progress
@@ -57,9 +61,19 @@ class Yardstick:
         self._begun[dtype] = Tracing(self._reference(dtype), self.inputs)
         return self._begun[dtype]
 
+    def prepare(self, noise_floor: bool) -> None:
+        """Before a model takes the memory. Where shards come and go, both of the reference's passes share them."""
+        if self._checkpoint.windowed and noise_floor and not is_cached(("trace", self._key)):
+            both, layers = [self.begin(torch.float32), self.begin(torch.bfloat16)], self._checkpoint.architecture.layers
+            for layer in range(layers):
+                self._progress("Running the reference", layer, layers)
+                for tracing in both:
+                    tracing.advance()
+        _ = self.trace
+
     def save(self) -> None:
         """Finishes what was begun, and leaves all in the cache that scoring needs."""
-        self.trace, self._head  # noqa: B018
+        _ = self.trace, self._head
         if torch.bfloat16 in self._begun:
             self.noise_floor()
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import silu
 
 import ling_edge
+from ling_edge.engine.check import check_kernels
 from ling_edge.engine.decoder import Decoder
 from ling_edge.engine.drafts import Draft, Drafter, look_up
 from ling_edge.engine.engine import Engine, Usage
@@ -68,6 +69,7 @@ def test_drafts_on_the_cuda_kernels_change_no_token(quantized):
     engine = Engine(
         Ling(ModelFolder(quantized("short-flash")), make_backend("triton", wide_blocks=True), mtp=True), 256
     )
+    engine.model.pin_embedding()  # or a GPU would record no graphs
     sampling, engine.decoder.drafter = Sampling(1.0, seed=1, max_tokens=90 if ON_GPU else 4), None
     expected, _ = reply(engine, sampling, [5])
     engine.decoder.drafter = Scripted([5, *expected])
@@ -193,6 +195,14 @@ def simulate(drafter, text, accepts, cost):
 def test_drafting_backs_off_where_it_does_not_pay(repeats, mtp, accepts, cost, most):
     text = torch.randint(50, (1000,)).tolist()
     assert simulate(Drafter(mtp), text[:20] * 50 if repeats else text, accepts, cost) < most
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_the_start_up_check_passes_again_and_again_with_or_without_recordings(miniature, monkeypatch, recorded):
+    monkeypatch.setattr(Ling, "needs_host", not recorded)
+    for _ in range(2):
+        assert all(check.passed for check in check_kernels(miniature.engine, miniature.folder))
+    assert miniature.engine.decoder.accepted == 1
 
 
 def test_drafts_are_on_by_default_and_can_be_switched_off(quantized):

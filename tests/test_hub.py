@@ -174,3 +174,19 @@ def test_a_disk_too_small_even_for_that_is_refused_before_any_shard(hub, checkpo
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=40_000_000))
     assert "Not enough disk space" in refused("quantize", "org/big", tmp_path / "out")
     assert not any(name.endswith(".safetensors") for name in hub.downloaded) and not (tmp_path / "out").exists()
+
+
+def test_a_run_goes_on_offline_and_a_finished_one_keeps_an_edited_card(hub, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    hub.publish("org/mini", ling_edge.MINIATURE)
+    command = "quantize", "org/mini", tmp_path / "out", "--experts", "fp8"
+    with monkeypatch.context() as patch:
+        patch.setattr("ling_edge.quant.convert.write_card", interrupt)
+        assert ling(*command).code
+    hub.failing = "/"
+    assert "Going on" in ling(*command, "--no-report").err
+    hub.failing = None
+    (tmp_path / "out" / "README.md").write_text("mine")
+    assert ling(*command).code == 0 and (tmp_path / "out" / "README.md").read_text() == "mine"

@@ -50,7 +50,7 @@ def test_a_killed_run_never_loads_and_goes_on_to_the_same_bytes(conversion):
 
 
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
-@pytest.mark.parametrize("then", ["the same", "another recipe", "damage"])
+@pytest.mark.parametrize("then", ["the same", "other options first", "damage"])
 def test_a_full_disk_or_ctrl_c_keeps_only_what_can_be_trusted(conversion, checkpoint, tmp_path, failure, then):
     (run, finished, _), syncs, notices = conversion, [], []
 
@@ -61,14 +61,14 @@ def test_a_full_disk_or_ctrl_c_keeps_only_what_can_be_trusted(conversion, checkp
 
     with pytest.MonkeyPatch.context() as patch, suppress(type(failure)):
         patch.setattr(os, "fsync", sync)
-        if then == "another recipe":
-            quantize(locate(checkpoint("short-tiny")), tmp_path / "out", Recipe(method="fast"))
         run(tmp_path / "out")
+    if then == "other options first":
+        assert "other options" in refused("quantize", checkpoint("short-tiny"), tmp_path / "out", "--experts", "fp8")
     if then == "damage":
         os.truncate(tmp_path / "out" / "layer-00.safetensors", 20_000)
     run(tmp_path / "out", notify=notices.append)
     assert fingerprint(tmp_path / "out") == fingerprint(finished)
-    assert any("Going on" in notice for notice in notices) == (then == "the same")
+    assert any("Going on" in notice for notice in notices) == (then != "damage")
 
 
 def test_verify_names_each_changed_file(conversion, checkpoint, tmp_path):
@@ -80,6 +80,8 @@ def test_verify_names_each_changed_file(conversion, checkpoint, tmp_path):
     (model / "tokenizer.json").unlink()
     result = ling("verify", model)
     assert (result.code, result.out.split()) == (1, ["layer-01.safetensors", "damaged", "tokenizer.json", "missing"])
+    with pytest.raises(ling_edge.LingEdgeError, match=r"layer-01\.safetensors is damaged"):
+        conversion[0](model)
     edit_json(model / "ling-edge.json", checksums={})
     assert "holds no checksums" in ling("verify", model).out
     assert "not quantized yet" in refused("verify", checkpoint())

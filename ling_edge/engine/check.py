@@ -160,6 +160,9 @@ class _OneDraft(Drafter):
         draft, self._draft = self._draft, Draft()
         return draft if draft.size <= most else Draft()
 
+    def time(self, draft: Draft, seconds: float) -> None:
+        pass
+
 
 def _decode_loop(engine: Engine) -> float:
     """The share of greedy tokens that differ from those of plain launches, through a draft and then single steps."""

@@ -55,6 +55,7 @@ def timed_run(engine: Engine, prompt_tokens: int, steps: int, seed: int, progres
     allowed = engine.sampler.bias.isfinite().nonzero()[:, 0].cpu().numpy()
     prompt = np.random.default_rng(seed).choice(allowed, prompt_tokens).tolist()
     usage, sampling = Usage(), Sampling(temperature=1.0, seed=seed, max_tokens=steps + 1)
+    engine.prefiller.forget()  # a longer prompt of the same seed begins alike
     drafter, engine.decoder.drafter = engine.decoder.drafter, None
     try:
         for done, _ in enumerate(engine.generate(prompt, sampling, (), usage, progress)):

@@ -46,7 +46,7 @@ class Kernel:
         # Globals rather than a closure, whose contents would be part of the cache's key and differ in each process.
         entry = FunctionType(_entry.__code__, {"__name__": __name__, "_body": inline(function), "_unpack": unpack})
         entry.__qualname__ = f"{function.__name__}_{zlib.crc32(Path(inspect.getfile(function)).read_bytes(), DIGEST):x}"
-        self._compiled: Any = numba.cfunc("void(i8, i8, i8)", cache=True, **OPTIONS)(entry)
+        self._compiled: Any = numba.cfunc("void(i8, i8, i8)", cache=CAN_CACHE, **OPTIONS)(entry)
 
     def __call__(self, tasks: int, *arguments: Any) -> Step:
         """None stands for an empty array. Kernels check no bounds, and the elements of a row must be adjacent."""
@@ -75,6 +75,12 @@ _unpack: Any = None
 
 def _entry(words: int, task: int, following: int) -> None:
     _body(*_unpack(words, task, following))
+
+
+try:
+    CAN_CACHE = bool(numba.njit(cache=True)(_entry))
+except RuntimeError:  # no folder can be written, as in some containers
+    CAN_CACHE = False
 
 
 def _array(context: Any, builder: ir.IRBuilder, kind: Any, start: ir.Value, shape: list, strides: list) -> ir.Value:

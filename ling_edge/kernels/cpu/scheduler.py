@@ -13,7 +13,7 @@ import torch
 from llvmlite import ir
 from numba import prange, types
 
-from ling_edge.kernels.cpu.compilation import DIGEST, Ints
+from ling_edge.kernels.cpu.compilation import CAN_CACHE, DIGEST, Ints
 from ling_edge.kernels.cpu.cores import thread_count
 from ling_edge.kernels.cpu.isa import emit_pause
 from ling_edge.kernels.cpu.vector import INT64, address, inline, intrinsic, njit
@@ -110,7 +110,7 @@ def _run(words: Ints, counters: Ints, threads: int) -> None:
 
 
 _run.__qualname__ += f"_{DIGEST:x}"
-_compiled = njit("void(i8[::1], i8[::1], i8)", parallel=True, cache=True, nogil=True, error_model="numpy")(_run)
+_compiled = njit("void(i8[::1], i8[::1], i8)", parallel=True, cache=CAN_CACHE, nogil=True, error_model="numpy")(_run)
 
 
 def run(words: Ints) -> None:

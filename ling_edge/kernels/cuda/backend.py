@@ -1,3 +1,4 @@
+import gc
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -70,6 +71,15 @@ class CudaBackend:
         """As a CUDA graph. Its kernels must have run before, since a capture cannot compile."""
         if self.device.type != "cuda":  # Triton's interpreter
             return work
+        collecting = gc.isenabled()
+        try:
+            gc.disable()  # a collection could free another graph, which breaks a capture
+            return self._capture(work).replay
+        finally:
+            if collecting:
+                gc.enable()
+
+    def _capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         # Graphs share their scratch memory, so none may be replayed while the result of a later one is in use.
         graph, pool = torch.cuda.CUDAGraph(), next((earlier.pool() for earlier in self._graphs), None)
         self._capturing = self._capturing or torch.cuda.Stream()
@@ -82,7 +92,7 @@ class CudaBackend:
             finally:
                 graph.capture_end()
         self._graphs.add(graph)
-        return graph.replay
+        return graph
 
     def enqueue(self, work: Callable[[], object]) -> None:
         work()

@@ -121,7 +121,7 @@ def offloaded(bench: Bench, gpu: float, ram: float = np.inf) -> Figures:
     agreement = float(twin.cached[cache.slots.cpu().numpy() >= 0].mean())  # the warm-up makes it a little under 1
     prefills = [_prefill_speed(engine, tokens) for tokens in (bench.short_prompt, bench.long_prompt)]
     table.copy_(table[:, :1].clone())
-    unmissed, hits = decode_speed(), 1 - sum(misses[warming + 1 :]) / decoded[warming + 1 :].size
+    unmissed, hits = decode_speed(), 1 - sum(misses[warming:]) / decoded[warming:].size
     missed_bytes = (1 - hits) * decoded[0].size * share.layout.record_bytes
     bound = 1 / (
         1 / bench.rows.get("flash", {}).get(f"decode_{bench.short_prompt}", unmissed) + missed_bytes / bench.link

@@ -81,12 +81,13 @@ def quantize(
     if report:
         from ling_edge.cli.report import show_short_report
         from ling_edge.quant.accuracy import short_report
-        from ling_edge.quant.card import write_card
+        from ling_edge.quant.card import awaits_report, write_card
 
         with Bars() as progress:
             # A GPU with room for a layer need not have room for the dense weights of all.
             measured = short_report(out, located, Device.cpu if device is Device.cpu else Device.auto, once, progress)
-        write_card(out, manifest, measured)
+        if awaits_report(out, manifest):
+            write_card(out, manifest, measured)
         show_short_report(measured)
 
 

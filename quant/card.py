@@ -27,10 +27,12 @@ The source's licence applies to these weights."""
 
 
 def write_card(out: Path, manifest: Manifest, report: Report | None) -> None:
-    """A report is added only to a card that nobody has changed."""
-    path = out / "README.md"
-    if not path.exists() or path.read_bytes() == _card(out, manifest, None):
-        path.write_bytes(_card(out, manifest, report))
+    (out / "README.md").write_bytes(_card(out, manifest, report))
+
+
+def awaits_report(out: Path, manifest: Manifest) -> bool:
+    """Whether the card is as the conversion left it."""
+    return (out / "README.md").is_file() and (out / "README.md").read_bytes() == _card(out, manifest, None)
 
 
 def _card(out: Path, manifest: Manifest, report: Report | None) -> bytes:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ling_edge.chat.files import CHAT_FILES, ChatFiles
 from ling_edge.engine.devices import check_device, open_backend
+from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.experts import PAGE
 from ling_edge.format.integrity import checksum, damaged_files
@@ -121,7 +122,7 @@ class _Conversion:
         elif recipe.max_bytes is not None and not fp8_count:
             cause = "fp8 cannot improve on an int4 release" if recipe.from_int4 else "--max-size leaves no room for fp8"
             notify(f"Every layer's experts stay int4: {cause}.")
-        self._recipe = replace(recipe, fp8_layers=frozenset(journal.fp8_layers or ()))
+        self._recipe = replace(recipe, fp8_layers=frozenset(journal.fp8_layers or recipe.fp8_layers))
         self._packer = replace(packer, recipe=self._recipe, count=self._count)
         self._done, self._total = 0, self._recipe.weight_bytes(a)
         self._carried = {"calibration": stream.x} if stream else {}  # from layer to layer

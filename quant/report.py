@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.manifest import Coverage
 from ling_edge.quant.intervals import Estimate, Labels, mean, quantile, ratio
+from ling_edge.quant.output import JOURNAL
 from ling_edge.quant.passages import SEQUENCE_TOKENS, Passage
 from ling_edge.quant.trace import Scores
 
@@ -158,7 +159,7 @@ class Tally:
 
 
 def weight_bytes(model: Path) -> int:
-    return sum(path.stat().st_size for path in model.glob("*.safetensors"))
+    return sum(path.stat().st_size for path in model.glob("*.safetensors") if path.name != JOURNAL)
 
 
 def _exp(loss: float) -> float:

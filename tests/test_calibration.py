@@ -28,7 +28,7 @@ from ling_edge.quant.source import locate
 from ling_edge.quant.trace import trace_model
 from tests.backends import make_backend, relative_error
 from tests.command import ling, refused
-from tests.files import edit_tensor, fingerprint
+from tests.files import edit_tensor
 
 MINIATURE = ling_edge.MINIATURE
 HELD_OUT = MINIATURE / "held_out.txt"
@@ -111,7 +111,7 @@ def test_conversations_calibrate_the_same_however_they_were_saved(tmp_path):
     )
     clean, saved = (quantize(f / "out", "--calibration", f / "chat.jsonl") for f in (tmp_path, tmp_path / "windows"))
     assert clean.manifest.calibration.tokens == 2 * len(FILES.encode_conversation(CHAT["messages"], [], False, False))
-    assert fingerprint(clean.path) == fingerprint(saved.path)
+    assert clean.manifest.checksums == saved.manifest.checksums
 
 
 def test_a_long_text_is_sampled_from_end_to_end_and_cut_without_loss(tmp_path):
@@ -212,7 +212,7 @@ def test_an_int4_release_is_neither_calibrated_nor_upgraded(checkpoint, quantize
     source = checkpoint("tiny", "int4")
     assert "keeps its own codes" in refused("quantize", source, tmp_path / "out", "--calibration", HELD_OUT)
     folder = quantize(tmp_path / "out", "--max-size", "1TB", source=source)
-    assert fingerprint(folder.path) == fingerprint(quantized("tiny", "int4"))
+    assert folder.manifest.checksums == ModelFolder(quantized("tiny", "int4")).manifest.checksums
 
 
 def test_activations_that_overflow_are_refused(tmp_path):

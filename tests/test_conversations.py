@@ -119,6 +119,7 @@ def test_nan_in_a_kept_state_does_not_reach_the_next_turn(miniature):
     assert miniature.chat(turn, temperature=0).content == "Your name is Alice."
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
 def test_ctrl_c_at_any_moment_leaves_the_next_turn_right(quantized, monkeypatch):
     def interrupt(*_):

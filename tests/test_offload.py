@@ -86,7 +86,7 @@ def test_when_pinning_fails_part_way_that_is_said_once_and_the_logits_are_the_sa
 
 def test_gpu_memory_that_shrinks_after_planning_gives_a_smaller_plan(folder):
     whole, shrunk, notices = make_plan(folder, PLENTY, 256), backend(), []
-    free, empty = iter([PLENTY, PLENTY._replace(gpu=whole.gpu_bytes - 100_000)]), shrunk.empty
+    free, empty = iter([PLENTY, PLENTY._replace(gpu=whole.gpu_bytes - whole.mtp_bytes - 100_000)]), shrunk.empty
 
     def taken(*shape, **options):
         shrunk.empty = empty
@@ -135,7 +135,7 @@ def card(monkeypatch):
 
 
 def test_the_first_start_checks_the_kernels_and_later_ones_do_not(folder, card, monkeypatch):
-    (identity, notices), cap = card, make_plan(folder, PLENTY, 256).gpu_bytes - 300_000
+    (identity, notices), cap = card, replace(make_plan(folder, PLENTY, 256), mtp_bytes=0).gpu_bytes - 300_000
     load = partial(ling_edge.load, folder.path, context=256, gpu_memory=cap, notify=notices.append)
     assert load().engine.model.offload and notices == ["The GPU caches 38 of 48 experts, with a context of 256 tokens."]
     monkeypatch.setattr(Engine, "warm_up", lambda _: None)
@@ -184,3 +184,10 @@ def test_doctor_checks_every_scheme():
     result = ling("doctor")
     assert result.code == 0 and "GB/s" in result.out and "FAILED" not in result.out
     assert all(f"{code} experts, decode" in result.out for code in ("int4-rotated", "int4-shifted", "int4", "fp8"))
+
+
+def test_the_mtp_layer_runs_only_where_it_fits_beside_every_expert(folder):
+    whole = make_plan(folder, PLENTY, 256)
+    tight = make_plan(folder, PLENTY._replace(gpu=whole.gpu_bytes - 1), 256)
+    assert tight.resident and whole.gpu_bytes - tight.gpu_bytes > sum(map(folder.size, folder.mtp_tensors()))
+    assert [bool(build_engine(folder, backend(), plan).model.mtp) for plan in (whole, tight)] == [True, False]

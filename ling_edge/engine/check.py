@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ling_edge.engine.decoder import NotFinite
 from ling_edge.engine.drafts import Draft, Drafter
 from ling_edge.engine.engine import Engine, Usage
 from ling_edge.engine.sampling import Sampling
@@ -174,6 +175,8 @@ def _decode_loop(engine: Engine) -> float:
     try:
         decoder.drafter = _OneDraft(expected[:3][-1])
         tokens = list(engine.generate([1], Sampling(0, max_tokens=steps), (), Usage()))
+    except NotFinite:
+        return 1.0
     finally:
         decoder.drafter = drafter
     return sum(ours != theirs for ours, theirs in zip(tokens, expected[1:], strict=True)) / steps

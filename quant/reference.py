@@ -18,6 +18,7 @@ from transformers.models.bailing_hybrid.configuration_bailing_hybrid import Bail
 from transformers.utils import logging
 
 from ling_edge.format.architecture import HEAD
+from ling_edge.host_memory import trim_heap
 from ling_edge.progress import Progress
 from ling_edge.quant.checkpoint import Checkpoint
 from ling_edge.quant.products import FastCpuProducts, multiplied_in_float32, widened
@@ -146,6 +147,7 @@ class Tracing:
         self._reference.run_layer(index, self._stream, self._lengths, self._trace.routes[index])
         self._trace.streams[index] = self._stream[sampled_rows(self._lengths)]
         self._done += 1
+        trim_heap()
 
     @torch.no_grad()
     def finish(self, progress: Progress) -> Trace:

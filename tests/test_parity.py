@@ -52,6 +52,8 @@ def test_logits(checkpoint, quantized, backend, model, experts, dense):
 @every_backend
 @pytest.mark.parametrize(("length", "chunk"), [(63, None), (65, None), (130, None), (130, 64), (130, 7), (130, 1)])
 def test_lengths_and_chunks(checkpoint, quantized, backend, length, chunk):
+    if backend == "triton" and not ON_GPU and (length, chunk) in ((63, None), (130, None)):
+        pytest.skip("the interpreter takes long, and the other cases cross the same edges")
     if backend == "triton" and not ON_GPU and chunk in (1, 7):
         length = chunk + 2  # the interpreter takes seconds for each decoded token
     tokens, oracle = TOKENS[:length], transformers_model(checkpoint(), quantized())

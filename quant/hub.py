@@ -64,13 +64,16 @@ class HubSource(Source):
 
     @property
     def missing_shards(self) -> dict[str, int]:
-        shards = (file for file in self._files if file.rfilename.endswith(".safetensors"))
-        return {file.rfilename: file.size or 0 for file in shards if not self._is_held(file)}
+        return {file.rfilename: file.size or 0 for file in self._shards if not self._is_held(file)}
+
+    @property
+    def _shards(self) -> list[RepoSibling]:
+        return [file for file in self._files if file.rfilename.endswith(".safetensors")]
 
     def fetch(self, progress: Progress, weights: bool = True) -> Path:
         if not self._files:
             return self.folder
-        shards = [file for file in self._files if file.rfilename.endswith(".safetensors")]
+        shards = self._shards
         self._download([file for file in self._files if file not in shards], no_progress)
         if (self.folder / INDEX).exists():
             listed = set(listed_tensors(self.folder).values())

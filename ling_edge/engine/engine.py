@@ -96,11 +96,8 @@ class Engine:
         self._owner, usage.prompt_tokens, started = usage, len(tokens), time.perf_counter()
         try:
             for step, token in enumerate(self._tokens(tokens, sampling, limit, usage, progress, extras)):
-                now, usage.drafted_tokens, usage.accepted_tokens = (
-                    time.perf_counter(),
-                    decoder.drafted,
-                    decoder.accepted,
-                )
+                now = time.perf_counter()
+                usage.drafted_tokens, usage.accepted_tokens = decoder.drafted, decoder.accepted
                 if step:
                     usage.decode_steps, usage.decode_seconds = step, now - started
                 else:

@@ -60,7 +60,7 @@ class Sampling:
 class Guide(Protocol):
     """Holds a reply to a grammar."""
 
-    def forbidden(self) -> Tensor | None:
+    def forbidden(self) -> Tensor:
         """bool [vocabulary], on the host."""
 
     def accept(self, token: int) -> None: ...
@@ -123,5 +123,5 @@ class Sampler:
 
     def _mask(self) -> None:
         self.how.bias.copy_(self._unmasked)
-        if self._guide and (forbidden := self._guide.forbidden()) is not None:
-            self.how.bias.masked_fill_(forbidden.to(self.bias.device), -torch.inf)
+        if self._guide:
+            self.how.bias.masked_fill_(self._guide.forbidden().to(self.bias.device), -torch.inf)

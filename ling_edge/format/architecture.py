@@ -81,6 +81,14 @@ class Architecture:
     def stretched_to(self, context: int) -> "Architecture":
         return self if context <= self.context else replace(self, yarn=Yarn(2.0, self.context), context=context)
 
+    @property
+    def mla_layers(self) -> int:
+        return sum(map(self.is_mla, range(self.layers)))
+
+    @property
+    def kda_layers(self) -> int:
+        return self.layers - self.mla_layers
+
     def is_mla(self, layer: int) -> bool:
         return layer >= self.layers or (layer + 1) % self.layer_group == 0
 

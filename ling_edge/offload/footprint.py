@@ -17,8 +17,7 @@ def dense_bytes(weights: Weights) -> int:
 
 def context_bytes(a: Architecture, context: int) -> int:
     """A token has an fp16 entry in each latent cache, its rotation, and the random number that samples it."""
-    mla_layers = sum(map(a.is_mla, range(a.layers)))
-    return round(_ALLOCATOR * (context + CACHE_STEP) * (2 * CACHE_WIDTH * mla_layers + 4 * ROPE + 8))
+    return round(_ALLOCATOR * (context + CACHE_STEP) * (2 * CACHE_WIDTH * a.mla_layers + 4 * ROPE + 8))
 
 
 def mtp_bytes(weights: Weights, context: int) -> int:
@@ -29,14 +28,12 @@ def mtp_bytes(weights: Weights, context: int) -> int:
 
 def recurrent_bytes(a: Architecture) -> int:
     """KDA's state four times over: the live one and three snapshots on their way to the host."""
-    kda_layers = a.layers - sum(map(a.is_mla, range(a.layers)))
-    return 4 * 4 * kda_layers * a.heads * HEAD * (HEAD + 3 * (TAPS - 1))
+    return 4 * 4 * a.kda_layers * a.heads * HEAD * (HEAD + 3 * (TAPS - 1))
 
 
 def draft_bytes(a: Architecture) -> int:
     """The graphs that check drafts keep their logits and KDA's inputs: two graphs each for 1, 2, 4 and 8 tokens."""
-    kda_layers = a.layers - sum(map(a.is_mla, range(a.layers)))
-    return 2 * 15 * 4 * (a.vocabulary + kda_layers * 5 * a.heads * HEAD)
+    return 2 * 15 * 4 * (a.vocabulary + a.kda_layers * 5 * a.heads * HEAD)
 
 
 def working_bytes(a: Architecture, chunk: int) -> int:

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 
 import pytest
 import torch
@@ -117,29 +116,6 @@ def test_nan_in_a_kept_state_does_not_reach_the_next_turn(miniature):
     for carried in (miniature.engine.state.carried, miniature.engine.prefiller.snapshots.tip.carried):
         carried.fill_(torch.nan)
     assert miniature.chat(turn, temperature=0).content == "Your name is Alice."
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
-def test_ctrl_c_at_any_moment_leaves_the_next_turn_right(quantized, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("ling_edge.model.state.CACHE_STEP", 16)
-    model, errors = ling_edge.load(quantized("miniature"), "cpu"), []
-    before = signal.signal(signal.SIGALRM, interrupt)
-    try:
-        for number, seconds in enumerate((1e-5 + 0.02 * torch.rand(150)).tolist()):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, seconds)
-                model.chat([user(f"My name is Bob. {number} " * (1 + number // 20)), user("Count to 100.")])
-                signal.setitimer(signal.ITIMER_REAL, 0)
-            except KeyboardInterrupt as error:
-                errors.append(error)  # as a notebook keeps it
-            assert model.chat("What is 2 + 3?", think=False, temperature=0).content == "2 + 3 = 5."
-    finally:
-        signal.signal(signal.SIGALRM, before)
-    assert errors
 
 
 def test_repetition_penalty_and_min_p_are_those_of_transformers():

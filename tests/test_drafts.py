@@ -18,6 +18,7 @@ from ling_edge.format.folder import ModelFolder
 from ling_edge.model.ling import Ling
 from tests.backends import ON_GPU, make_backend, mean_kl
 from tests.oracle import dequantized, published, transformers_model
+from tests.scripted_drafts import Scripted
 
 PROMPT = torch.randint(2000, (12,), generator=torch.Generator().manual_seed(2)).tolist()
 
@@ -28,26 +29,6 @@ def flash_engine(quantized):
 
 def reply(engine, sampling, prompt=PROMPT):
     return list(engine.generate(prompt, sampling, (), usage := Usage())), usage
-
-
-class Scripted(Drafter):
-    """Drafts of every size from a known reply, with a wrong token at every place in turn. Some are left to MTP."""
-
-    def __init__(self, text):
-        super().__init__(mtp=True)
-        self._text, self._turn = text, 0
-
-    def start(self, tokens):
-        self._length = len(tokens)
-
-    def propose(self, most):
-        self._turn += 1
-        size, wrong = min((3, 1, 7, 0, 2)[self._turn % 5], most), self._turn % 7
-        tokens = (token + (place == wrong) for place, token in enumerate(self._text[self._length :][:size]))
-        return Draft(size, () if self._turn % 4 == 3 else tuple(tokens))
-
-    def time(self, draft, seconds):
-        pass
 
 
 @pytest.mark.parametrize("ahead", [False, True])

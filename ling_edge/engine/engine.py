@@ -114,7 +114,7 @@ class Engine:
             self.prefiller.forget()
             raise
         finally:
-            self.prefiller.prepare_spares()
+            self.prefiller.spares.refill()
             if self.model.offload and usage.decode_steps:
                 self.model.offload.save_usage()
 

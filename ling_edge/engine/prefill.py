@@ -1,17 +1,15 @@
 """Brings the state to a prompt, reading only what the live sequence and the snapshots do not already cover."""
 
 from array import array
-from collections import deque
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ling_edge.engine.decoder import Decoder, Watch
-from ling_edge.engine.snapshots import Snapshots, Tokens, begins_with, host_like
+from ling_edge.engine.snapshots import Snapshots, Tokens, begins_with
+from ling_edge.engine.spares import Spares
 from ling_edge.kernels.interface import LOGIT_ROWS
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
@@ -20,24 +18,13 @@ from ling_edge.progress import Progress
 MOST_MARKS = 3  # in a prompt; a GPU's plan has room for that many copies of the state
 _LEAST_GAP = 16  # tokens between two snapshots: fewer are quicker to read again
 _INTERVAL = 1024
-_SPARES, _BACKGROUND = 2, ThreadPoolExecutor(1)
-
-
-def _touched(shape: torch.Size) -> Tensor:
-    return torch.from_numpy(np.full(shape, 0, np.float32))
 
 
 class Prefiller:
     def __init__(self, model: Ling, state: State, decoder: Decoder, chunk: int, budget: int) -> None:
         self._model, self._state, self._decoder, self.chunk = model, state, decoder, chunk
         self.snapshots = Snapshots(state, budget)
-        self._spares: deque[Future[Tensor]] = deque()
-
-    def prepare_spares(self) -> None:
-        """Between turns. Fresh memory can take longer to fault in than a short turn takes to read."""
-        with suppress(RuntimeError):  # the interpreter is shutting down
-            while len(self._spares) < _SPARES:
-                self._spares.append(_BACKGROUND.submit(_touched, self._state.carried.shape))
+        self.spares = Spares(len(state.carried))
 
     def forget(self) -> None:
         self.snapshots.clear()
@@ -95,7 +82,8 @@ class Prefiller:
         """States are copied as the layers pass the marks: a pass for each piece would read the experts again."""
         state, model = self._state, self._model
         copies = state.marks = {
-            mark - first: self._spare() if state.carried.is_cpu else torch.empty_like(state.carried) for mark in marks
+            mark - first: self.spares.take() if state.carried.is_cpu else torch.empty_like(state.carried)
+            for mark in marks
         }
         try:
             stream = model.forward(model.embed(prompt[first:last].tolist()).to(model.backend.device), state)
@@ -110,8 +98,5 @@ class Prefiller:
             self.snapshots.add(tokens, self._copy(self._state.carried))
         self.snapshots.trim()
 
-    def _spare(self) -> Tensor:
-        return self._spares.popleft().result() if self._spares else host_like(self._state.carried)
-
     def _copy(self, carried: Tensor) -> Tensor:
-        return self._spare().copy_(carried)
+        return self.spares.take().copy_(carried)

@@ -29,8 +29,8 @@ class Program:
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Memory is used again once its tensor is gone: fresh pages fault, and recent ones are still in cache."""
         while self._returned:
-            memory = self._loans.pop(id(self._returned.pop()))[1]
-            self._free[len(memory)].append(memory)
+            if entry := self._loans.pop(id(self._returned.pop()), None):  # Ctrl-C may have kept it out of the books
+                self._free[len(entry[1])].append(entry[1])
         size = max(1 << (math.prod(shape) * dtype.itemsize - 1).bit_length(), _LINE)
         if not (free := self._free[size]):
             memory = np.empty(size + _LINE, np.uint8)

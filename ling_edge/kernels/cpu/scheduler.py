@@ -5,6 +5,7 @@ its own is done. Threads wait for tasks, never for each other, so one that start
 """
 
 import sys
+import threading
 from typing import Any
 
 import numba
@@ -21,7 +22,6 @@ from ling_edge.kernels.cpu.vector import INT64, address, inline, intrinsic, njit
 THREADS = min(thread_count(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
 if sys.platform == "linux":  # where Numba then finds torch's own OpenMP pool, so that no idle thread spins beside it
     numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
-numba.set_num_threads(THREADS)
 torch.set_num_threads(THREADS)
 
 # A step's words: how many it has, whether it ends a stage, its kernel, its tasks, and where their multiplier lies.
@@ -113,6 +113,17 @@ _run.__qualname__ += f"_{DIGEST:x}"
 _compiled = njit("void(i8[::1], i8[::1], i8)", parallel=True, cache=CAN_CACHE, nogil=True, error_model="numpy")(_run)
 
 
+class _Caller(threading.local):
+    """Numba's count holds for one thread, and is set once for each: Ctrl-C can leave the lock around it held."""
+
+    def __init__(self) -> None:
+        numba.set_num_threads(THREADS)
+        self.threads = THREADS
+
+
+_caller = _Caller()
+
+
 def run(words: Ints) -> None:
-    numba.set_num_threads(THREADS)  # it holds for the calling thread alone
-    _compiled(words, np.zeros((THREADS + 1) * _APART, np.int64), THREADS)
+    threads = _caller.threads
+    _compiled(words, np.zeros((threads + 1) * _APART, np.int64), threads)

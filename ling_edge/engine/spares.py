@@ -1,0 +1,33 @@
+"""Host memory for the next snapshots. Fresh pages can take longer to fault in than a short turn takes to read."""
+
+import _thread
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_COUNT = 2
+
+
+class Spares:
+    """Nothing here locks or waits, as futures and `threading.Thread` do: Ctrl-C can leave their locks held."""
+
+    def __init__(self, floats: int) -> None:
+        self._floats = floats
+        self._ready: deque[NDArray[np.float32]] = deque(maxlen=_COUNT)
+
+    def refill(self) -> None:
+        """In the background, between turns."""
+        with suppress(RuntimeError):  # the interpreter is shutting down
+            _thread.start_new_thread(self._fill, (_COUNT - len(self._ready),))
+
+    def take(self) -> Tensor:
+        return torch.from_numpy(self._ready.pop() if self._ready else np.empty(self._floats, np.float32))
+
+    def _fill(self, count: int) -> None:
+        with suppress(MemoryError):  # then it is `take` that fails, where a caller hears of it
+            for _ in range(count):
+                self._ready.append(np.full(self._floats, 0, np.float32))

@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -89,31 +89,41 @@ def writing(out: Path, contents: Contents) -> Iterator[Callable[[str], object]]:
     If it fails all goes, unless there is a journal and either an earlier run began it or a later one could succeed.
     """
     leftovers(out, contents)
+    with _locked(out):
+        resumed = out / JOURNAL in leftovers(out, contents)
+        try:
+            (out / contents.mark).touch()
+            yield partial((out / contents.mark).write_text, encoding="utf-8")
+        except BaseException as error:
+            hopeless = isinstance(error, LingEdgeError) and not (resumed or isinstance(error, Setback))
+            if hopeless or not (out / JOURNAL).exists():
+                remove_leftovers(out, contents)
+                (out / contents.mark).unlink(missing_ok=True)
+            raise
+        (out / JOURNAL).unlink(missing_ok=True)
+        (out / contents.mark).replace(out / contents.seal)
+
+
+@contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    """Makes the folder, and removes it again if it was new and stays empty."""
     created = not out.exists()
     out.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(out / _LOCK).acquire(timeout=0)
     except Timeout:
         raise LingEdgeError(f"Another ling-edge is writing {out}. Wait for it to finish.") from None
-    try:
-        with lock:
-            resumed = out / JOURNAL in leftovers(out, contents)
-            try:
-                (out / contents.mark).touch()
-                yield partial((out / contents.mark).write_text, encoding="utf-8")
-            except BaseException as error:
-                hopeless = isinstance(error, LingEdgeError) and not (resumed or isinstance(error, Setback))
-                if hopeless or not (out / JOURNAL).exists():
-                    remove_leftovers(out, contents)
-                    (out / contents.mark).unlink(missing_ok=True)
-                raise
-            (out / JOURNAL).unlink(missing_ok=True)
-            (out / contents.mark).replace(out / contents.seal)
-    finally:
-        clear_lock(out)
+    with ExitStack() as leaving:
         if created:
-            with suppress(OSError):  # unless it is empty
-                out.rmdir()
+            leaving.callback(_remove_if_empty, out)
+        leaving.enter_context(lock)
+        leaving.callback(clear_lock, out)  # before the release, after which the file may be another run's
+        yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def clear_lock(out: Path) -> None:

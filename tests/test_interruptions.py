@@ -3,13 +3,15 @@
 import errno
 import os
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
+from filelock import FileLock
 
 import ling_edge
 from ling_edge.quant import convert, journal
 from ling_edge.quant.convert import quantize
+from ling_edge.quant.output import MODEL, writing
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.source import locate
 from tests.command import ling, refused
@@ -85,3 +87,19 @@ def test_verify_names_each_changed_file(conversion, checkpoint, tmp_path):
     edit_json(model / "ling-edge.json", checksums={})
     assert "holds no checksums" in ling("verify", model).out
     assert "not quantized yet" in refused("verify", checkpoint())
+
+
+def test_a_run_that_ends_leaves_the_lock_of_one_that_starts_just_then(tmp_path, monkeypatch):
+    release, second = FileLock.release, ExitStack()
+
+    def release_to_the_second(*given, **named):
+        monkeypatch.undo()
+        release(*given, **named)
+        second.enter_context(writing(tmp_path, MODEL))
+
+    monkeypatch.setattr(FileLock, "release", release_to_the_second)
+    with second:
+        with suppress(KeyboardInterrupt), writing(tmp_path, MODEL):
+            raise KeyboardInterrupt
+        with pytest.raises(ling_edge.LingEdgeError, match="Another ling-edge"), writing(tmp_path, MODEL):
+            pass

@@ -1,6 +1,7 @@
 """What quantizing cost: models' next-token distributions against their reference's, over a text."""
 
 import functools
+import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 import torch
 
-from ling_edge.cache_folder import cache_path, cache_root
+from ling_edge.cache_folder import cache_root
 from ling_edge.chat.files import ChatFiles
 from ling_edge.engine.devices import check_device, release_gpu_memory
 from ling_edge.engine.startup import Limits, start_engine
@@ -113,7 +115,11 @@ class ReferenceCompanion:
 
 @contextmanager
 def _opened(source: Source, notify: Notify, progress: Progress) -> Iterator[Checkpoint]:
-    scratch = cache_path("shards", source.revision)
+    """Each process streams into a folder of its own. Those of processes that were killed are removed."""
+    scratch = cache_root() / "shards" / str(os.getpid())
+    for folder in scratch.parent.glob("[0-9]*"):
+        if folder == scratch or (folder.name.isdecimal() and not psutil.pid_exists(int(folder.name))):
+            shutil.rmtree(folder, ignore_errors=True)
     try:
         with open_checkpoint(
             source, scratch, (scratch, 0), was_streamed(source.revision), notify, progress

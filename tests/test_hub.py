@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import threading
 from types import SimpleNamespace
@@ -166,7 +167,12 @@ def test_a_small_disk_takes_shards_in_turn_and_eval_still_works(hub, checkpoint,
 
     hub.downloaded.clear()
     assert kl("org/big") == kl(source) and not hub.downloaded
+    running, killed = (tmp_path / "cache" / "shards" / str(pid) for pid in (os.getppid(), 2**22 + 1))
+    for folder in (running, killed):
+        folder.mkdir(parents=True)
+        (folder / shards[0]).write_text("another eval's")
     assert kl("org/big", "--max-tokens", 20) == kl(source, "--max-tokens", 20) and hub.downloaded
+    assert list(running.parent.glob("*/*")) == [running / shards[0]]
 
 
 def test_a_disk_too_small_even_for_that_is_refused_before_any_shard(hub, checkpoint, tmp_path, monkeypatch):

@@ -3,9 +3,11 @@
 import re
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from types import TracebackType
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
@@ -28,6 +30,10 @@ def notify(text: str) -> None:
 
 def show_error(text: str) -> None:
     messages.print(f"Error: {printable(text)}", style="red")
+
+
+def folder_size(folder: Path) -> str:
+    return decimal(sum(path.stat().st_size for path in folder.iterdir()))
 
 
 def show_table(rows: Iterable[tuple[str, str]]) -> None:

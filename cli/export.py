@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from ling_edge.cli.display import Bars, notify, show_table
+from ling_edge.cli.display import Bars, folder_size, notify, show_table
 
 
 def export(
@@ -31,7 +31,7 @@ def export(
                     f"{encoding.label} in {count} layer{'s' * (count > 1)}" for encoding, count in layers.items()
                 ),
             ),
-            ("Size", decimal(sum(path.stat().st_size for path in out.iterdir()))),
+            ("Size", folder_size(out)),
             ("Time", f"{time.perf_counter() - started:.1f} s"),
             ("Status", "format-compatible; not loaded by vLLM or SGLang"),
         ]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from ling_edge.cli.display import Bars, notify, show_table
+from ling_edge.cli.display import Bars, folder_size, notify, show_table
 from ling_edge.cli.options import Device, parse_size
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def quantize(
             ("Source", f"{manifest.source} ({manifest.release})"),
             ("Experts", _describe_experts(manifest)),
             ("Dense", dense),
-            ("Size", decimal(sum(path.stat().st_size for path in out.iterdir()))),
+            ("Size", folder_size(out)),
             ("Time", f"{time.perf_counter() - started:.1f} s"),
         ]
     )

@@ -38,9 +38,10 @@ def runnable_folder(name: str | Path, device: str | None, notify: Notify, progre
     cached = cache_root() / f"{_readable(source.label)}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     if (cached / MANIFEST).exists():
         return cached
+    fingerprint = recipe.fingerprint(source.contents)
     for path in cache_root().glob(f"{_readable(source.label)}-*/{MANIFEST}"):  # perhaps only the model card is new
         with suppress(LingEdgeError):
-            if Manifest.read(path.parent).fingerprint == recipe.fingerprint(source.contents):
+            if Manifest.read(path.parent).fingerprint == fingerprint:
                 return path.parent
     if source.converted:
         if size := source.download[1]:

@@ -12,7 +12,7 @@ from ling_edge.format.tensors import stored_files
 from ling_edge.progress import Notify, Progress
 from ling_edge.quant.checkpoint import Checkpoint
 from ling_edge.quant.output import NoSpace, require_space
-from ling_edge.quant.shards import INDEX, Shards, listed_tensors
+from ling_edge.quant.shards import INDEX, Shards
 from ling_edge.quant.source import Source
 
 _SUFFIXES = ("", "_packed", "_scale", "_scale_inv")
@@ -24,7 +24,8 @@ class Window(Shards):
     def __init__(self, source: Source, scratch: Path, progress: Progress) -> None:
         self._source, self._scratch, self._progress, self._sizes = source, scratch, progress, source.missing_shards
         self._held = [path.name for path in scratch.glob("*.safetensors") if path.name in self._sizes]  # oldest first
-        listed = listed_tensors(source.folder)
+        super().__init__(source.folder)
+        listed = self.files
         self._beside: dict[str, set[str]] = {}  # for each tensor, the shards to fetch of its whole layer
         for contents in stored_files(source.architecture).values():
             names = [p + end for stored in contents for p in stored.parts for end in _SUFFIXES if p + end in listed]
@@ -32,7 +33,6 @@ class Window(Shards):
         layers = {id(files): files for files in self._beside.values()}.values()
         self.room = max((sum(map(self._sizes.__getitem__, files)) for files in layers), default=0)
         shutil.rmtree(scratch / ".cache", ignore_errors=True)  # half a shard, which the client never resumes
-        super().__init__(source.folder)
 
     def _holding(self, name: str) -> tuple[Any, set[str]]:
         if (file := self.files[name]) in self._sizes and file not in self._held:

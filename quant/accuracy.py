@@ -1,15 +1,12 @@
 """What quantizing cost: models' next-token distributions against their reference's, over a text."""
 
 import functools
-import os
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
 import torch
 
 from ling_edge.cache_folder import cache_root
@@ -28,7 +25,7 @@ from ling_edge.quant.reference import Tracing
 from ling_edge.quant.report import ModelReport, Report, Tally, weight_bytes
 from ling_edge.quant.source import Source
 from ling_edge.quant.trace import Scores, trace_model
-from ling_edge.quant.window import open_checkpoint
+from ling_edge.quant.window import open_checkpoint, scratch_folder
 from ling_edge.quant.yardstick import Yardstick, batches, reference_device, was_streamed
 
 SHORT_TOKENS = 2048
@@ -115,18 +112,11 @@ class ReferenceCompanion:
 
 @contextmanager
 def _opened(source: Source, notify: Notify, progress: Progress) -> Iterator[Checkpoint]:
-    """Each process streams into a folder of its own. Those of processes that were killed are removed."""
-    scratch = cache_root() / "shards" / str(os.getpid())
-    for folder in scratch.parent.glob("[0-9]*"):
-        if folder == scratch or (folder.name.isdecimal() and not psutil.pid_exists(int(folder.name))):
-            shutil.rmtree(folder, ignore_errors=True)
-    try:
-        with open_checkpoint(
-            source, scratch, (scratch, 0), was_streamed(source.revision), notify, progress
-        ) as checkpoint:
-            yield checkpoint
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with (
+        scratch_folder() as scratch,
+        open_checkpoint(source, scratch, (scratch, 0), was_streamed(source.revision), notify, progress) as checkpoint,
+    ):
+        yield checkpoint
 
 
 def _subjects(

@@ -1,13 +1,16 @@
 """Opens a source's checkpoint. Where the disk cannot hold its download, shards are fetched and dropped in turn."""
 
+import itertools
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
+from ling_edge.cache_folder import cache_root
 from ling_edge.format.tensors import stored_files
 from ling_edge.progress import Notify, Progress
 from ling_edge.quant.checkpoint import Checkpoint
@@ -51,6 +54,24 @@ class Window(Shards):
             require_space((self._scratch, self._sizes[file]))
             self._source.fetch_shard(file, self._scratch, self._progress)
         return self._scratch / file
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A place for shards in the cache that no other run is using. It is not made yet, and is removed at the end."""
+    with ExitStack() as leaving:
+        for number in itertools.count():
+            scratch = cache_root() / "shards" / str(number)
+            try:
+                leaving.enter_context(FileLock(f"{scratch}.lock").acquire(timeout=0))
+            except Timeout:
+                continue
+            except OSError:  # a read-only cache, which matters only if shards are streamed
+                pass
+            break
+        shutil.rmtree(scratch, ignore_errors=True)  # what a killed run left, perhaps of another source
+        leaving.callback(shutil.rmtree, scratch, ignore_errors=True)
+        yield scratch
 
 
 @contextmanager

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import threading
 from types import SimpleNamespace
@@ -10,6 +9,7 @@ from huggingface_hub import constants, hf_hub_download
 import ling_edge
 from ling_edge.quant import output, passages
 from ling_edge.quant.source import locate
+from ling_edge.quant.window import scratch_folder
 from tests.command import ling, refused
 from tests.files import edit_json, fingerprint
 from tests.hub_server import Hub
@@ -167,12 +167,13 @@ def test_a_small_disk_takes_shards_in_turn_and_eval_still_works(hub, checkpoint,
 
     hub.downloaded.clear()
     assert kl("org/big") == kl(source) and not hub.downloaded
-    running, killed = (tmp_path / "cache" / "shards" / str(pid) for pid in (os.getppid(), 2**22 + 1))
-    for folder in (running, killed):
-        folder.mkdir(parents=True)
-        (folder / shards[0]).write_text("another eval's")
-    assert kl("org/big", "--max-tokens", 20) == kl(source, "--max-tokens", 20) and hub.downloaded
-    assert list(running.parent.glob("*/*")) == [running / shards[0]]
+    with scratch_folder() as running:
+        for folder in (running, running.with_name("1")):  # the second is a killed run's
+            folder.mkdir()
+            for name in shards:
+                (folder / name).write_text("another eval's")
+        assert kl("org/big", "--max-tokens", 20) == kl(source, "--max-tokens", 20) and hub.downloaded
+        assert sorted(running.parent.glob("*/*")) == [running / name for name in shards]
 
 
 def test_a_disk_too_small_even_for_that_is_refused_before_any_shard(hub, checkpoint, tmp_path, monkeypatch):

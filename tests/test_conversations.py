@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -15,6 +16,7 @@ from ling_edge.cli import conversation
 from ling_edge.engine import prefill
 from ling_edge.engine.engine import Engine, Extras, Usage
 from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.engine.spares import Spares
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.rope import rotation_table
@@ -202,3 +204,22 @@ def test_slips_in_commands_are_explained_and_lose_nothing(typed, tmp_path):
     for cause in ("no message", "exists", "not JSON", "not a file", "No such", "Name a file", "on, off", "no command"):
         assert cause in err
     assert "/retry" in out and out.endswith("Your name is Alice.\n") and notes.read_text() == "mine"
+
+
+def test_quick_turns_fill_no_more_than_two_spare_states(monkeypatch):
+    """Each refill comes while the first is still faulting its pages in."""
+    spares, fills = Spares(8), []
+
+    def slowly(*given):
+        fills.append(given)
+        if len(fills) == 1:
+            for _ in range(5):
+                spares.refill()
+        return np.zeros(8, np.float32)
+
+    monkeypatch.setattr("_thread.start_new_thread", lambda work, arguments: work(*arguments))
+    monkeypatch.setattr(np, "full", slowly)
+    spares.refill()
+    assert len(fills) == 2 and [len(spares.take()) for _ in range(3)] == [8] * 3
+    spares.refill()
+    assert len(fills) == 4

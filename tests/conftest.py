@@ -4,6 +4,8 @@ import os
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("FORCE_COLOR", None)
+os.environ.pop("LING_EDGE_API_KEY", None)
 
 import functools
 

@@ -33,7 +33,7 @@ def interrupted(work, tried):
             return step
 
         reach(frame)
-        frame.f_trace_lines, frame.f_trace_opcodes = False, True
+        frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = step, False, True  # 3.13 needs this order
         return step
 
     before = sys.gettrace()

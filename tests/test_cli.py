@@ -119,7 +119,10 @@ def test_a_silent_open_stdin_and_a_windows_code_page(quantized):
     command = [sys.executable, "-m", "ling_edge.cli", "chat", quantized("miniature"), "--prompt", "你好"]
     environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        assert child.wait(timeout=200) == 0
+        try:
+            assert child.wait(timeout=200) == 0
+        finally:
+            child.kill()
         assert child.stdout.read().decode() == "你好！很高兴见到你。😊\n"
 
 

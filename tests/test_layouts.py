@@ -40,7 +40,8 @@ def test_links_in_a_read_only_folder_with_mtp_in_its_own_file(checkpoint, quanti
     for path in (*out.iterdir(), out):
         path.chmod(0o555)
     before = fingerprint(out)
-    assert ling_edge.load(out).chat("Hi", max_tokens=3).usage.new_tokens == 3 and fingerprint(out) == before
+    assert ling_edge.load(out).chat("Hi", max_tokens=3, temperature=0).usage.new_tokens == 3
+    assert fingerprint(out) == before
 
 
 def test_the_text_tower_of_a_vision_language_release(checkpoint, tmp_path):

@@ -324,7 +324,7 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_stops_its_work(model, mon
     passes, entered, released = [], threading.Event(), threading.Event()
 
     def counted(method):
-        return lambda *given, **named: (passes.append(1), entered.set(), released.wait(), method(*given, **named))[-1]
+        return lambda *given, **named: (passes.append(1), entered.set(), released.wait(60), method(*given, **named))[-1]
 
     model.engine.prefiller.forget()
     monkeypatch.setattr(app, "MOST_REQUESTS", 2)
@@ -333,11 +333,13 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_stops_its_work(model, mon
     with running(model) as client:
 
         def until(status):
+            deadline = time.monotonic() + 60
             while client.raw.post("/v1/completions", json={}).status_code != status:
+                assert time.monotonic() < deadline
                 time.sleep(0.01)
 
         connections = [send(client, prompt=prompt, max_tokens=4000, stream=stream) for _ in range(2)]
-        entered.wait()
+        assert entered.wait(60)
         until(429)
         monkeypatch.setattr(app, "MOST_REQUESTS", 1)
         for connection in connections:

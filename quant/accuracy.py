@@ -112,6 +112,9 @@ class ReferenceCompanion:
 
 @contextmanager
 def _opened(source: Source, notify: Notify, progress: Progress) -> Iterator[Checkpoint]:
+    if not source.missing_shards:
+        yield Checkpoint(source.fetch(progress))
+        return
     with (
         scratch_folder() as scratch,
         open_checkpoint(source, scratch, (scratch, 0), was_streamed(source.revision), notify, progress) as checkpoint,

@@ -110,10 +110,12 @@ def test_running_a_step_ahead_changes_no_reply_and_loses_no_reuse(quantized, mon
         cut = model.chat(later, seed=2, max_tokens=5)
         return [first, cut, model.chat(later, seed=3, top_k=0)]
 
-    stepped = conversation(ling_edge.load(quantized("miniature")))
+    # Whether a step is a draft follows from the clock, and a draft queues nothing ahead.
+    stepped = conversation(ling_edge.load(quantized("miniature"), drafts=False))
     monkeypatch.setattr(decoder.Decoder, "runs_ahead", True)
-    ahead = conversation(ling_edge.load(quantized("miniature")))
-    assert [reply.message for reply in ahead] == [reply.message for reply in stepped]
+    ahead, drafted = (conversation(ling_edge.load(quantized("miniature"), drafts=on)) for on in (False, True))
+    for replies in (ahead, drafted):
+        assert [reply.message for reply in replies] == [reply.message for reply in stepped]
     assert ahead[1].usage.cached_tokens == stepped[1].usage.cached_tokens + 1  # the stop token
 
 

@@ -1,13 +1,19 @@
 """The CUDA backend with its scratch memory poisoned, and under the interpreter its blocks run in reverse on demand."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
+from triton.runtime import interpreter
 from triton.runtime.interpreter import interpreter_builder
 
 from ling_edge.kernels.cuda.backend import CudaBackend
 from ling_edge.kernels.cuda.tuning import Tuning
 from tests.backends import ON_GPU
+
+# Two thirds of the interpreter's time go to overflow checks whose results it drops, and to patching the language anew
+# at every call of a device function. `launch` spares it the second.
+interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 class HostileBackend(CudaBackend):
@@ -27,10 +33,19 @@ class HostileBackend(CudaBackend):
         return super().empty(*shape, dtype=dtype).fill_(poison)
 
     def launch(self, kernel, grid, *arguments, **settings):
-        forward = interpreter_builder.set_grid_idx
+        forward, patch_language, patched = interpreter_builder.set_grid_idx, interpreter._patch_lang, set()
+
+        def once_a_module(function):
+            if function.__module__ not in patched:
+                patched.add(function.__module__)
+                return patch_language(function)
+            return None
 
         def backward(*index):
             forward(*(size - 1 - place for size, place in zip(interpreter_builder.grid_dim, index, strict=True)))
 
-        with patch.object(interpreter_builder, "set_grid_idx", backward if self.reverse else forward):
+        with (
+            patch.object(interpreter_builder, "set_grid_idx", backward if self.reverse else forward),
+            patch.object(interpreter, "_patch_lang", once_a_module),
+        ):
             super().launch(kernel, grid, *arguments, **settings)

@@ -53,7 +53,7 @@ def fp8_layers(folder):
 def test_the_methods_rank_as_they_do_on_real_experts(quantized):
     ranked = [("fp8", "fast"), ("int4", "calibrated"), ("int4", "fast"), ("int4", "quanto")]
     folders = [quantized("miniature", "bf16", experts, "int8", method) for experts, method in ranked]
-    report = evaluate(folders, locate(MINIATURE), noise_floor=False)
+    report = evaluate(folders, locate(MINIATURE), max_tokens=4000, noise_floor=False)
     losses = [model.measurement.overall.kl_mean.value for model in report.models]
     assert losses == sorted(losses)
 

@@ -52,12 +52,12 @@ def test_logits(checkpoint, quantized, backend, model, experts, dense):
 @every_backend
 @pytest.mark.parametrize(("length", "chunk"), [(63, None), (65, None), (130, None), (130, 64), (130, 7), (130, 1)])
 def test_lengths_and_chunks(checkpoint, quantized, backend, length, chunk):
-    if backend == "triton" and not ON_GPU and (length, chunk) in ((63, None), (130, None)):
-        pytest.skip("the interpreter takes long, and the other cases cross the same edges")
-    if backend == "triton" and not ON_GPU and chunk in (1, 7):
-        length = chunk + 2  # the interpreter takes seconds for each decoded token
-    tokens, oracle = TOKENS[:length], transformers_model(checkpoint(), quantized())
-    assert mean_kl(run(build(quantized(), backend), tokens, chunk), expected(oracle, tokens)) < KL_LIMITS[backend]
+    model = "tiny"
+    if backend == "triton" and not ON_GPU:  # the interpreter takes seconds for each pass and decoded token
+        model, length = "short-tiny", chunk + 2 if chunk in (1, 7) else length
+    path, tokens = quantized(model), TOKENS[:length]
+    oracle = transformers_model(checkpoint(model), path)
+    assert mean_kl(run(build(path, backend), tokens, chunk), expected(oracle, tokens)) < KL_LIMITS[backend]
 
 
 @every_backend

@@ -31,7 +31,9 @@ from tools.random_model import RandomModel
 
 # Every scheme in each of its roles.
 RECIPES = (Recipe(), Recipe(FP8, BF16), Recipe(INT4, INT4, from_int4=True), Recipe(method="quanto"))
-THOROUGH = (86, 90)  # the least shared memory, and the first with overlapped launches; the rest get the default recipe
+MODELS = ("tiny", "flash")
+# Every card gets the default recipe. The others go to the least shared memory, and the first overlapped launches.
+THOROUGH = {86: MODELS, 90: ("flash",)}
 
 
 class CompilingBackend(CudaBackend):
@@ -91,7 +93,7 @@ def resources(compiled: Any) -> dict[str, Any]:
 
 def compile_all(capability: int) -> Iterator[dict[str, Any]]:
     backend = CompilingBackend(capability)
-    cases = list(product(("tiny", "flash"), RECIPES if capability in THOROUGH else RECIPES[:1]))
+    cases = [*product(MODELS, RECIPES[:1]), *product(THOROUGH.get(capability, ()), RECIPES[1:])]
 
     def launched(lengths: tuple[int, ...]) -> set[str]:
         backend.launched = set()

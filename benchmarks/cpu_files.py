@@ -22,7 +22,8 @@ CHECKPOINTS = {
 
 class Files:
     def __init__(self, work: Path, peer: Peer) -> None:
-        self._work, self._peer = work, peer
+        self._work = work
+        self._peer = peer
 
     def checkpoint(self, model: str) -> Path:
         return self._once(model, lambda out: make_checkpoint(out, **CHECKPOINTS[model]))
@@ -45,7 +46,8 @@ class Files:
         return self._once(f"{model}-{kind}.gguf", write)
 
     def _once(self, name: str, write: Callable[[Path], object]) -> Path:
-        path, partial = self._work / name, self._work / f"partial-{name}"
+        path = self._work / name
+        partial = self._work / f"partial-{name}"
         if not path.exists():
             print(f"Writing {path}", file=sys.stderr)
             shutil.rmtree(partial, ignore_errors=True)

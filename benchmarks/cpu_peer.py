@@ -24,9 +24,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import ling_edge
 from benchmarks.cpu_files import Files
 from benchmarks.peer import WORK, Peer
-from ling_edge.kernels.cpu.isa import ISA
-from ling_edge.kernels.cpu.scheduler import THREADS
-from ling_edge.quant.trace import compare_logits
+from ling_edge.kernels.cpu.codegen.isa import ISA
+from ling_edge.kernels.cpu.execution.scheduler import THREADS
+from ling_edge.quant.evaluation.trace import compare_logits
 
 COMMAND = [sys.executable, "-m", "ling_edge.cli"]
 NEW_TOKENS = 64
@@ -76,7 +76,8 @@ def bench(folder: Path, case: Case) -> dict[str, float]:
 
 
 def race(case: Case, files: Files, peer: Peer, count: int) -> dict[str, Any]:
-    folder, ggufs = files.folder(case.model, case.experts), {kind: files.gguf(case.model, kind) for kind in case.ggufs}
+    folder = files.folder(case.model, case.experts)
+    ggufs = {kind: files.gguf(case.model, kind) for kind in case.ggufs}
     sizes = case.prompt * ("prefill" in case.targets), NEW_TOKENS * ("decode" in case.targets), case.prompt * case.deep
     rounds = [
         {
@@ -102,7 +103,8 @@ def compare(files: Files, peer: Peer) -> dict[str, Any]:
     def kl(logits: torch.Tensor, expected: torch.Tensor) -> float:
         return float(compare_logits(logits, expected, expected.argmax(1))[0].mean())
 
-    tokens, found = torch.randint(2000, (128,), generator=torch.Generator().manual_seed(0)).tolist(), {}
+    tokens = torch.randint(2000, (128,), generator=torch.Generator().manual_seed(0)).tolist()
+    found = {}
     for model in ("shrunk-tiny", "shrunk-flash"):
         ours = ling_edge.load(files.folder(model, "fp8", "bf16"), "cpu").logits(tokens)
         found[model] = kl(ours, peer.logits(files.gguf(model, "F32"), tokens))
@@ -115,7 +117,8 @@ def compare(files: Files, peer: Peer) -> dict[str, Any]:
 
 
 def first_token(folder: Path) -> dict[str, float]:
-    command, seconds = [*COMMAND, "chat", folder, "--device", "cpu", "--prompt", "Hello", "--no-think"], []
+    command = [*COMMAND, "chat", folder, "--device", "cpu", "--prompt", "Hello", "--no-think"]
+    seconds = []
     for _ in range(4):
         started = time.perf_counter()
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as chat:
@@ -137,7 +140,8 @@ def main() -> None:
     names = every if options.cases == ["all"] else options.cases or ["tiny", "logits"]
     if unknown := set(names) - set(every):
         parser.error(f"there is no case {min(unknown)}")
-    peer, results = Peer(work := options.work.resolve()), {}
+    peer = Peer(work := options.work.resolve())
+    results = {}
     files = Files(work, peer)
     print(f"{THREADS} threads, {ISA.name}")
     for name in sorted(names, key=every.index):  # the logits come last, as they load both engines into this process

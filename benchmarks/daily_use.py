@@ -30,23 +30,26 @@ import ling_edge
 from benchmarks.cpu_files import Files
 from benchmarks.peer import WORK, Peer
 from ling_edge.cli.demo import WEATHER_QUESTION, WEATHER_TOOL
-from ling_edge.engine import drafts
+from ling_edge.engine import speculation
 from ling_edge.engine.engine import Engine, Usage
 from ling_edge.engine.sampling import Sampling
-from ling_edge.engine.speed import timed_run
 from ling_edge.kernels.cpu.backend import CpuBackend
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 from ling_edge.progress import no_progress
 from ling_edge.quant.recipe import Recipe
+from ling_edge.runtime.speed import timed_run
 from tools.configs import build_config
 from tools.random_model import RandomModel
 
 
 def turns(folder: Path) -> None:
     """The client drops the reasoning, and a second conversation comes between every two turns."""
-    model, messages, ratios = ling_edge.load(folder, "cpu"), list[dict[str, str]](), []
-    text, ling = iter(model.encode(" ".join(python_manual.values()))), model.engine.model
+    model = ling_edge.load(folder, "cpu")
+    messages = list[dict[str, str]]()
+    ratios = []
+    text = iter(model.encode(" ".join(python_manual.values())))
+    ling = model.engine.model
 
     def words(count: int) -> str:
         return "".join(model.files.vocabulary.decode(next(text) for _ in range(count)))
@@ -64,8 +67,10 @@ def turns(folder: Path) -> None:
         messages.append({"role": "user", "content": words(380 if turn < 20 else 30)})
         model.chat(words(20), max_tokens=2)
         time.sleep(0.3)  # someone is typing
-        started, stream = time.perf_counter(), model.stream(messages, max_tokens=1)
-        seconds, usage = (list(stream), time.perf_counter() - started)[1], stream.reply.usage
+        started = time.perf_counter()
+        stream = model.stream(messages, max_tokens=1)
+        seconds = (list(stream), time.perf_counter() - started)[1]
+        usage = stream.reply.usage
         if turn >= 20:
             new = model.files.encode_conversation(messages, (), True)[usage.cached_tokens :]
             ratios.append([seconds, seconds / alone(new, usage.cached_tokens), seconds / alone(new, 0)])
@@ -79,7 +84,8 @@ def turns(folder: Path) -> None:
 
 def _race(plain: Engine, drafting: Engine, tokens: int, guesses: Callable[[list[int]], Any]) -> str:
     """The two take turns, 16 tokens at a time. `guesses` makes a patch from the text to come."""
-    prompt, sampling = torch.randint(2000, (512,)).tolist(), Sampling(1.0, seed=1, max_tokens=tokens + 1)
+    prompt = torch.randint(2000, (512,)).tolist()
+    sampling = Sampling(1.0, seed=1, max_tokens=tokens + 1)
     text = prompt + list(plain.generate(prompt, sampling, (), Usage()))
     plain.decoder.drafter, usages, seconds = None, (Usage(), Usage()), [0.0, 0.0]
     with guesses(text):
@@ -95,9 +101,10 @@ def _race(plain: Engine, drafting: Engine, tokens: int, guesses: Callable[[list[
     return f"{with_drafts:.1f} against {without:.1f} tokens/s, {with_drafts / without:.3f}x; {accepted}"
 
 
-def speculation(folder: Path) -> None:
+def speculative_decoding(folder: Path) -> None:
     """Acceptance is forced: the drafter runs, and its answer is then replaced by the known reply or by wrong tokens."""
-    look_up, ling = drafts.look_up, ling_edge.load(folder, "cpu").engine.model
+    look_up = speculation.look_up
+    ling = ling_edge.load(folder, "cpu").engine.model
     for name, error, tokens in (("always right (target 2x)", 0, 256), ("never right (target 0.97x)", 1, 512)):
 
         def scripted(text: list[int], error: int = error) -> Any:
@@ -105,7 +112,7 @@ def speculation(folder: Path) -> None:
                 look_up(so_far)
                 return 8, tuple(token ^ error for token in (*text[len(so_far) :], *[0] * 7)[:7])
 
-            return patch.object(drafts, "look_up", answer)
+            return patch.object(speculation, "look_up", answer)
 
         print(f"Lookup, {name}: {_race(Engine(ling), Engine(ling), tokens, scripted)}")
     weights = RandomModel(build_config("tiny") | {"num_nextn_predict_layers": 1}, Recipe(), "cpu", mtp=True)
@@ -140,7 +147,8 @@ def _events(response: httpx.Response) -> Iterator[dict[str, Any]]:
 
 
 def http(folder: Path) -> None:
-    engine, speeds = ling_edge.load(folder, "cpu", drafts=False).engine, []
+    engine = ling_edge.load(folder, "cpu", speculation=False).engine
+    speeds = []
     with _server(folder) as (client, _):
         for seed in range(21):
             body = {"prompt": torch.randint(2000, (64,)).tolist(), "max_tokens": 64, "seed": seed, "stream": True}
@@ -159,7 +167,9 @@ def http(folder: Path) -> None:
 def _ask(client: httpx.Client, number: int) -> bool | None:
     """Whether the answer was right, or None for a client that left."""
     rng = random.Random(number)
-    name, a, b = rng.choice(["Alice", "Bob"]), rng.randrange(10), rng.randrange(10)
+    name = rng.choice(["Alice", "Bob"])
+    a = rng.randrange(10)
+    b = rng.randrange(10)
     told = [("user", f"My name is {name}."), ("assistant", f"Nice to meet you, {name}!"), ("user", "What is my name?")]
     said, extra, expected = rng.choice(
         [
@@ -185,7 +195,8 @@ def _ask(client: httpx.Client, number: int) -> bool | None:
 
 
 def soak() -> None:
-    outcomes, sizes = [], []
+    outcomes = []
+    sizes = []
     with _server(ling_edge.MINIATURE, "--snapshot-memory", "20MB") as (client, server), ThreadPoolExecutor(16) as pool:
         for number, outcome in enumerate(pool.map(_ask, [client] * 500, range(500)), 1):
             outcomes.append(outcome)
@@ -197,7 +208,7 @@ def soak() -> None:
 
 
 def main() -> None:
-    cases = {"turns": turns, "drafts": speculation, "http": http, "soak": None}
+    cases = {"turns": turns, "drafts": speculative_decoding, "http": http, "soak": None}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", default=list(cases))
     parser.add_argument("--work", type=Path, default=WORK)

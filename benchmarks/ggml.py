@@ -23,7 +23,8 @@ class Ggml:
 
     def round(self, weights: Tensor, kind: str, importance: Tensor | None) -> tuple[Tensor, int]:
         """What they become there, and how many bytes they take."""
-        blocks, out = self.blocks(weights, kind, importance), torch.empty(weights.shape)
+        blocks = self.blocks(weights, kind, importance)
+        out = torch.empty(weights.shape)
         getattr(self._library, f"dequantize_row_{kind}")(_at(blocks), _at(out), c_int64(out.numel()))
         return out, len(blocks)
 

@@ -21,15 +21,15 @@ import torch
 
 from benchmarks import gpu_kernels, gpu_models
 from benchmarks.gpu_models import Bench, Figures
-from ling_edge.engine.devices import cuda_obstacle
-from ling_edge.engine.hardware import describe, link_bandwidth, read_bandwidth
 from ling_edge.errors import LingEdgeError
+from ling_edge.runtime.devices import cuda_obstacle
+from ling_edge.runtime.hardware import describe, link_bandwidth, read_bandwidth
 
-TESTS = ("kernels", "sampling", "expert_cache", "offload", "parity", "drafts")
+TESTS = ("kernels/test_kernels.py", "engine/test_sampling.py", "engine/test_speculation.py", "offload", "model")
 
 
 def correctness(bench: Bench) -> Figures:
-    files = [str(Path(__file__).parents[1] / "tests" / f"test_{name}.py") for name in TESTS]
+    files = [str(Path(__file__).parents[1] / "tests" / name) for name in TESTS]
     selection = "not (cpu or reference or wide or doctor)"
     return {"passed": subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", selection, *files]).returncode == 0}
 
@@ -51,7 +51,8 @@ def run(bench: Bench, names: list[str], json_file: Path | None) -> bool:
     """Returns whether every row ran and passed."""
     speeds = {"memory_bytes_per_second": bench.bandwidth, "link_bytes_per_second": bench.link}
     for name in (name for name in ROWS if name in names):
-        (row, target), started = ROWS[name], time.perf_counter()
+        row, target = ROWS[name]
+        started = time.perf_counter()
         try:
             figures = row(bench)
         except LingEdgeError as error:
@@ -83,7 +84,8 @@ def main() -> None:
     options = parser.parse_args()
     if problem := cuda_obstacle() or next((f"there is no row {row}" for row in options.rows if row not in ROWS), None):
         parser.error(problem)
-    device, hardware = torch.device("cuda"), dict(describe(gpu=True))
+    device = torch.device("cuda")
+    hardware = dict(describe(gpu=True))
     print("\n".join(f"{name}: {value}" for name, value in hardware.items()))
     bench = Bench(device, read_bandwidth(device), link_bandwidth(device) or float("nan"), hardware)
     sys.exit(not run(bench, options.rows or list(ROWS), options.json))

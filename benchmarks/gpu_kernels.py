@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu_models import Bench, Figures
-from ling_edge.engine.hardware import best_seconds
 from ling_edge.format.architecture import HEAD
 from ling_edge.format.schemes import FP8, INT4
 from ling_edge.kernels.cuda.backend import CudaBackend
@@ -16,6 +15,7 @@ from ling_edge.kernels.interface import DECODE_TOKENS, KdaState, KdaWeights
 from ling_edge.model.ling import build_layer
 from ling_edge.model.state import State
 from ling_edge.quant.recipe import Recipe
+from ling_edge.runtime.hardware import best_seconds
 from tools.random_model import RandomModel
 
 
@@ -37,15 +37,15 @@ def _first_layer(bench: Bench, recipe: Recipe) -> RandomModel:
 
 def moe(bench: Bench) -> Figures:
     """The share of the bandwidth at which the experts are read. Routes vary, to defeat the L2 cache."""
-    backend, figures = CudaBackend(bench.device), {}
+    backend = CudaBackend(bench.device)
+    figures = {}
     for experts in (INT4, FP8):
         weights = _first_layer(bench, Recipe(experts))
-        block, a = build_layer(weights, backend, 0)[1], weights.architecture
+        block = build_layer(weights, backend, 0)[1]
+        a = weights.architecture
         assert block.routing
-        shared, record = (
-            block.mlp.gate_up.tiles.nbytes + block.mlp.down.tiles.nbytes,
-            block.routing[1].layout.used_bytes,
-        )
+        shared = block.mlp.gate_up.tiles.nbytes + block.mlp.down.tiles.nbytes
+        record = block.routing[1].layout.used_bytes
         for tokens in (1, 2, 4, DECODE_TOKENS)[: bench.steps]:
             inputs = torch.randn(bench.steps // 16 + 1, tokens, a.hidden, device=bench.device)
             routes = [backend.route(x, block.norm, *block.routing) for x in inputs]
@@ -59,8 +59,11 @@ def moe(bench: Bench) -> Figures:
 
 def kda(bench: Bench) -> Figures:
     """Ours includes the convolution and the gated norm, and the peer's only the recurrence: that favours the peer."""
-    backend, weights, figures = CudaBackend(bench.device), _first_layer(bench, Recipe()), {}
-    block, a = build_layer(weights, backend, 0)[0], weights.architecture
+    backend = CudaBackend(bench.device)
+    weights = _first_layer(bench, Recipe())
+    figures = {}
+    block = build_layer(weights, backend, 0)[0]
+    a = weights.architecture
     state = State(a, backend).recurrent[0]
     for phase, tokens, repeats in (("step", 1, bench.steps // 16 + 1), ("prefill", bench.long_prompt, 1)):
         projected = torch.randn(tokens, 5 * a.heads * HEAD + 64, device=bench.device)[:, : (5 * HEAD + 1) * a.heads]
@@ -78,7 +81,8 @@ def kda(bench: Bench) -> Figures:
 def _peer(projected: Tensor, weights: KdaWeights, state: KdaState) -> Callable[[], object]:
     from fla.ops.kda import chunk_kda, fused_recurrent_kda
 
-    heads, inputs = len(state.memory), projected.bfloat16()[None]
+    heads = len(state.memory)
+    inputs = projected.bfloat16()[None]
     q, k, v, g = (
         part.contiguous() for part in inputs[..., : 4 * heads * HEAD].unflatten(2, (4, heads, HEAD)).unbind(2)
     )

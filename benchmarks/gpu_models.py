@@ -11,12 +11,8 @@ import torch
 from torch import Tensor
 
 from ling_edge import host_memory
-from ling_edge.engine.check import check_kernels
-from ling_edge.engine.devices import free_gpu_bytes
 from ling_edge.engine.engine import Engine, Usage
 from ling_edge.engine.sampling import Sampling
-from ling_edge.engine.speed import timed_run, weight_bytes_per_token
-from ling_edge.engine.startup import build_engine
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
 from ling_edge.kernels.cuda.backend import CudaBackend
@@ -24,6 +20,10 @@ from ling_edge.kernels.interface import Routes, streams
 from ling_edge.offload.plan import Memory, Plan, make_plan
 from ling_edge.progress import no_progress
 from ling_edge.quant.recipe import Recipe
+from ling_edge.runtime.devices import free_gpu_bytes
+from ling_edge.runtime.self_check import check_kernels
+from ling_edge.runtime.speed import timed_run, weight_bytes_per_token
+from ling_edge.runtime.startup import build_engine
 from tools.cache_twin import CacheTwin
 from tools.configs import Config, build_config
 from tools.random_model import RandomModel
@@ -60,10 +60,12 @@ class ReplayingBackend(CudaBackend):
     """The router runs, and one more launch overwrites its choice from a table [layers, positions, R]."""
 
     def replay(self, table: Tensor, position: Tensor) -> None:
-        self._tables, self._position = cycle(table.unbind()), position
+        self._tables = cycle(table.unbind())
+        self._position = position
 
     def route(self, x: Tensor, *arguments: Any) -> Routes:
-        routes, positions = super().route(x, *arguments), self._position
+        routes = super().route(x, *arguments)
+        positions = self._position
         if len(x) > 1:
             positions = positions + torch.arange(len(x), device=self.device)
         torch.index_select(next(self._tables), 0, positions, out=routes.experts)
@@ -96,38 +98,42 @@ def _peak(bench: Bench) -> int:
 
 def offloaded(bench: Bench, gpu: float, ram: float = np.inf) -> Figures:
     """The bound is a step with no miss, plus the missed bytes over the link. The policy's twin counts the misses."""
-    weights, backend = (
-        RandomModel(bench.config("flash"), Recipe(), "cpu", one_expert=True),
-        ReplayingBackend(bench.device),
-    )
-    a, plan = weights.architecture, bench.plan(weights, gpu, ram)
-    (share,), warming = plan.shares, bench.steps // 2
+    weights = RandomModel(bench.config("flash"), Recipe(), "cpu", one_expert=True)
+    backend = ReplayingBackend(bench.device)
+    a = weights.architecture
+    plan = bench.plan(weights, gpu, ram)
+    (group,) = plan.groups
+    warming = bench.steps // 2
     length = max(bench.long_prompt, bench.short_prompt + warming + bench.steps) + 2
-    routes = draw_routes(length, len(share.layers), SEED, a.experts, a.experts_per_token)
+    routes = draw_routes(length, len(group.layers), SEED, a.experts, a.experts_per_token)
     table = torch.from_numpy(routes).transpose(0, 1).contiguous().to(bench.device)
     engine = build_engine(weights, backend, plan)
     backend.replay(table, engine.state.position)
     engine.warm_up()
 
     def decode_speed() -> float:
-        tokens, seconds = [1] * bench.short_prompt, [0.0]
+        tokens = [1] * bench.short_prompt
+        seconds = [0.0]
         for _ in engine.generate(tokens, Sampling(1.0, max_tokens=warming + bench.steps + 1), (), usage := Usage()):
             seconds.append(usage.decode_seconds)
         return bench.steps / (seconds[-1] - seconds[-1 - bench.steps])
 
-    decode, decoded = decode_speed(), routes[bench.short_prompt :][: warming + bench.steps]
-    (cache,), twin = engine.model.offload.caches, CacheTwin(len(share.layers), a.experts, share.cached)
+    decode = decode_speed()
+    decoded = routes[bench.short_prompt :][: warming + bench.steps]
+    (cache,) = engine.model.offload.caches
+    twin = CacheTwin(len(group.layers), a.experts, group.cached)
     misses = [sum(map(twin.fetch, range(len(token)), token)) for token in decoded]
     agreement = float(twin.cached[cache.slots.cpu().numpy() >= 0].mean())  # the warm-up makes it a little under 1
     prefills = [_prefill_speed(engine, tokens) for tokens in (bench.short_prompt, bench.long_prompt)]
     table.copy_(table[:, :1].clone())
-    unmissed, hits = decode_speed(), 1 - sum(misses[warming:]) / decoded[warming:].size
-    missed_bytes = (1 - hits) * decoded[0].size * share.layout.record_bytes
+    unmissed = decode_speed()
+    hits = 1 - sum(misses[warming:]) / decoded[warming:].size
+    missed_bytes = (1 - hits) * decoded[0].size * group.layout.record_bytes
     bound = 1 / (
         1 / bench.rows.get("flash", {}).get(f"decode_{bench.short_prompt}", unmissed) + missed_bytes / bench.link
     )
     return {
-        "passed": agreement > 0.8 and not cache.misplaced(list(range(0, share.experts, share.experts // 100 + 1))),
+        "passed": agreement > 0.8 and not cache.misplaced(list(range(0, group.experts, group.experts // 100 + 1))),
         "cached_as_by_the_twin": agreement,
         "decode": decode,
         "bound": bound,
@@ -136,7 +142,7 @@ def offloaded(bench: Bench, gpu: float, ram: float = np.inf) -> Figures:
         "decode_with_no_miss": unmissed,
         "short_prefill": prefills[0],
         "long_prefill": prefills[1],
-        "cached_experts": share.cached,
+        "cached_experts": group.cached,
         "reads_files": engine.model.needs_host,
         "cap_bytes": gpu,
         "peak_gpu_bytes": _peak(bench),
@@ -148,13 +154,14 @@ def baseline(bench: Bench) -> Figures:
     from accelerate import dispatch_model
     from transformers import AutoModelForCausalLM
 
-    from ling_edge.quant.reference import transformers_config
+    from ling_edge.quant.evaluation.reference import transformers_config
 
     settings = {key: value for key, value in bench.config("tiny").items() if key != "auto_map"}
     config = transformers_config(SimpleNamespace(config=settings, architecture=Architecture.from_config(settings)))
     with bench.device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, experts_implementation="grouped_mm")
-    model, steps = dispatch_model(model.eval(), {"": bench.device}), bench.steps // 16 + 1
+    model = dispatch_model(model.eval(), {"": bench.device})
+    steps = bench.steps // 16 + 1
     prompt = torch.randint(1000, (1, bench.short_prompt), device=bench.device)
 
     def seconds(tokens: int) -> float:
@@ -163,5 +170,7 @@ def baseline(bench: Bench) -> Figures:
         streams(bench.device).synchronize()
         return time.perf_counter() - started
 
-    _, first, whole = seconds(2), seconds(1), seconds(1 + steps)
+    _ = seconds(2)
+    first = seconds(1)
+    whole = seconds(1 + steps)
     return {"decode": steps / (whole - first), "short_prefill": bench.short_prompt / first}

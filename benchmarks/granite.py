@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 import ling_edge
 from ling_edge.chat.files import ChatFiles
 from ling_edge.kernels.reference import activate
-from ling_edge.quant.calibration_text import draw_sequences, read_calibration, token_budget
-from ling_edge.quant.passages import Passage, Text, cut_passages
+from ling_edge.quant.calibration.text import draw_sequences, read_calibration, token_budget
+from ling_edge.quant.evaluation.passages import Passage, Text, cut_passages
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -26,7 +26,8 @@ def open_granite(
     """The model, the sequences to calibrate it on, and the held-out passages."""
     folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa").eval().requires_grad_(False)
-    files, config = ChatFiles(folder, model.config.to_dict()), model.config
+    files = ChatFiles(folder, model.config.to_dict())
+    config = model.config
     files.template = ChatFiles(ling_edge.MINIATURE, config.to_dict()).template  # Granite's would drop the reasoning
     passages = cut_passages(text, files, config.max_position_embeddings, max_tokens)
     budget = calibration_tokens or token_budget(config.num_local_experts)
@@ -34,11 +35,12 @@ def open_granite(
     return model, sequences, passages
 
 
-class Stream:
+class HiddenStates:
     """Sequences on their way through Granite."""
 
     def __init__(self, trunk: nn.Module, sequences: list[list[int]]) -> None:
-        self.trunk, self.lengths = trunk, list(map(len, sequences))
+        self.trunk = trunk
+        self.lengths = list(map(len, sequences))
         tokens = torch.tensor([token for sequence in sequences for token in sequence])
         self.x = trunk.embed_tokens(tokens).float() * trunk.embedding_multiplier
 
@@ -53,7 +55,8 @@ class Stream:
 
     def add_experts(self, layer: nn.Module, experts: list[Expert], *routed: Tensor) -> list[Expert]:
         """Returns each expert's importance matrices, as llama-imatrix has them: its inputs' mean squares."""
-        (inputs, chosen, weights), importances = routed, []
+        inputs, chosen, weights = routed
+        importances = []
         for number, (gate_up, down) in enumerate(experts):
             tokens, places = torch.where(chosen == number)
             activated = activate(linear(x := inputs[tokens], gate_up), math.inf) if len(tokens) else None

@@ -11,7 +11,9 @@ from statistics import mean
 from tools.cache_twin import hit_rate, lru_hit_rate
 from tools.routes import draw_routes
 
-LAYERS, EXPERTS, SKIP = 40, 512, 256
+LAYERS = 40
+EXPERTS = 512
+SKIP = 256
 FRACTIONS = (0.005, 0.02, 0.04, 0.08, 0.125, 0.25, 0.4, 0.6, 0.8)
 
 

@@ -14,16 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.granite import Stream, open_granite
+from benchmarks.granite import HiddenStates, open_granite
 from ling_edge.format.schemes import INT8, ROTATED, Matrix
 from ling_edge.kernels.cpu.backend import CpuBackend
-from ling_edge.quant import intervals
-from ling_edge.quant.experts import round_experts
-from ling_edge.quant.hessians import Traffic
-from ling_edge.quant.passages import Text
-from ling_edge.quant.products import FastCpuProducts
-from ling_edge.quant.rounding import round_matrix
-from ling_edge.quant.trace import compare_logits
+from ling_edge.quant.calibration.fast_matmul import FastCpuMatmul
+from ling_edge.quant.calibration.hessians import CalibrationInputs
+from ling_edge.quant.evaluation import intervals
+from ling_edge.quant.evaluation.passages import Text
+from ling_edge.quant.evaluation.trace import compare_logits
+from ling_edge.quant.rounding.experts import round_experts
+from ling_edge.quant.rounding.matrices import round_matrix
 
 TARGET = 1.10
 _BACKEND = CpuBackend()
@@ -35,7 +35,8 @@ class ThroughKernels:
     worst_outlier = 0.0  # in mean magnitudes of its row
 
     def __init__(self, matrix: Matrix) -> None:
-        self.matrix, self.shape = matrix, (matrix.rows, matrix.columns)
+        self.matrix = matrix
+        self.shape = (matrix.rows, matrix.columns)
 
     @classmethod
     def __torch_function__(cls, function: object, kinds: object, arguments: Any, options: object = None) -> Tensor:
@@ -58,27 +59,34 @@ def main() -> None:
     parser.add_argument("--calibration-tokens", type=int)
     options = parser.parse_args()
     model, sequences, passages = open_granite(Text.read(None), options.max_tokens, options.calibration_tokens)
-    trunk, held_out = model.model, [passage.inputs for passage in passages]
-    calibration, reference, *streams = (Stream(trunk, each) for each in (sequences, held_out, held_out, held_out))
+    trunk = model.model
+    held_out = [passage.inputs for passage in passages]
+    calibration, reference, *hidden_parts = (
+        HiddenStates(trunk, each) for each in (sequences, held_out, held_out, held_out)
+    )
     for module in trunk.layers:
         stacks = module.float().block_sparse_moe.experts
         experts = list(zip(stacks.gate_up_proj, stacks.down_proj, strict=True))
-        with FastCpuProducts():
+        with FastCpuMatmul():
             calibration.add_experts(module, experts, *(routed := calibration.attend_and_route(module)))
-            rounded = list(round_experts(experts, ROTATED, Traffic(*routed, len(experts), np.inf), False))
+            rounded = list(round_experts(experts, ROTATED, CalibrationInputs(*routed, len(experts), np.inf), False))
         reference.add_experts(module, experts, *reference.attend_and_route(module))
         dense = {part: round_matrix(part.weight, INT8) for part in module.self_attn.children()}
-        for stream, form in zip(streams, FORMS, strict=True):
+        for hidden_states, form in zip(hidden_parts, FORMS, strict=True):
             for part, matrix in dense.items():
                 _replace_weight(part, form(matrix))
-            stream.add_experts(module, [tuple(map(form, pair)) for pair in rounded], *stream.attend_and_route(module))
+            hidden_states.add_experts(
+                module, [tuple(map(form, pair)) for pair in rounded], *hidden_states.attend_and_route(module)
+            )
         module.to("meta")
-    head, norm, scores = model.lm_head.float().weight, trunk.norm.float(), []
+    head = model.lm_head.float().weight
+    norm = trunk.norm.float()
+    scores = []
     heads = [head, *(form(round_matrix(head, INT8)) for form in FORMS)]
     for rows in torch.arange(len(reference.x)).split(128):
         expected, *found = (
-            nn.functional.linear(norm(stream.x[rows]), weight) / model.config.logits_scaling
-            for stream, weight in zip((reference, *streams), heads, strict=True)
+            nn.functional.linear(norm(hidden_states.x[rows]), weight) / model.config.logits_scaling
+            for hidden_states, weight in zip((reference, *hidden_parts), heads, strict=True)
         )
         scores.append(torch.stack([compare_logits(logits, expected, expected.argmax(1))[0] for logits in found]))
     plain, kernels = torch.cat(scores, dim=1).double().numpy()

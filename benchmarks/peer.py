@@ -52,7 +52,8 @@ class Peer:
         return Ggml(next(self.programs.glob("*ggml-base.*")))
 
     def _build(self, name: str, settings: list[str], *targets: str) -> Path:
-        folder, source = self._work / name, self.package / "vendor" / "llama.cpp"
+        folder = self._work / name
+        source = self.package / "vendor" / "llama.cpp"
         if not (folder / "finished").exists():
             off = [f"-DLLAMA_{part}=OFF" for part in ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "OPENSSL")]
             subprocess.check_call(["cmake", "-S", source, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *off, *settings])

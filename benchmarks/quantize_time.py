@@ -16,14 +16,14 @@ from pathlib import Path
 import torch
 
 from ling_edge.chat.files import ChatFiles
-from ling_edge.engine.devices import open_backend
-from ling_edge.engine.speed import peak_ram_bytes
 from ling_edge.progress import no_progress
-from ling_edge.quant.calibration_text import draw_sequences, read_calibration, token_budget
-from ling_edge.quant.checkpoint import Checkpoint
-from ling_edge.quant.layerwise import Layer, Stream
-from ling_edge.quant.packer import Packer
+from ling_edge.quant.calibration.layerwise import HiddenStates, Layer
+from ling_edge.quant.calibration.text import draw_sequences, read_calibration, token_budget
 from ling_edge.quant.recipe import Recipe
+from ling_edge.quant.rounding.packer import Packer
+from ling_edge.quant.sources.checkpoint import Checkpoint
+from ling_edge.runtime.devices import open_backend
+from ling_edge.runtime.speed import peak_ram_bytes
 from tools.configs import build_config
 from tools.make_checkpoint import make_checkpoint
 
@@ -31,10 +31,12 @@ TOKENS = 96_000  # about what the default text makes with a real tokenizer; a ra
 
 
 def time_layer(checkpoint: Checkpoint, device: str) -> float:
-    backend, seconds, a = open_backend(device, 0, print, no_progress), [], checkpoint.architecture
+    backend = open_backend(device, 0, print, no_progress)
+    seconds = []
+    a = checkpoint.architecture
     files = ChatFiles(checkpoint.folder, checkpoint.config)
     sequences = draw_sequences(read_calibration(None), files, min(TOKENS, token_budget(a.experts)), a.context)
-    stream = Stream.embed(checkpoint, sequences)
+    hidden_states = HiddenStates.embed(checkpoint, sequences)
 
     @contextmanager
     def timed(phase: str) -> Iterator[None]:
@@ -47,14 +49,14 @@ def time_layer(checkpoint: Checkpoint, device: str) -> float:
     with timed("Dense matrices"):
         layer = Layer(Packer(checkpoint, Recipe(), backend.device), backend, 0)
     with timed("Attention and routing"):
-        layer.attend(stream)
-        traffic = layer.traffic(stream)
+        layer.attend(hidden_states)
+        calibration_inputs = layer.calibration_inputs(hidden_states)
     with timed(f"{a.experts} experts"):
-        layer.round_experts(traffic)
+        layer.round_experts(calibration_inputs)
     with timed("The quantized experts"):
-        layer.feed_forward(stream)
+        layer.feed_forward(hidden_states)
     on_gpu = f", {torch.cuda.max_memory_reserved() / 1e9:.1f} GB on the GPU" if backend.device.type == "cuda" else ""
-    print(f"{len(stream.x):,} tokens. Peak memory: {peak_ram_bytes() / 1e9:.1f} GB of RAM{on_gpu}.")
+    print(f"{len(hidden_states.x):,} tokens. Peak memory: {peak_ram_bytes() / 1e9:.1f} GB of RAM{on_gpu}.")
     return sum(seconds)
 
 

@@ -20,17 +20,19 @@ import torch
 from torch import Tensor, nn
 
 import ling_edge
-from benchmarks.granite import MODEL, Expert, Stream, open_granite
+from benchmarks.granite import MODEL, Expert, HiddenStates, open_granite
 from benchmarks.peer import WORK, Peer
 from ling_edge.format.schemes import FP8, INT4, ROTATED, SHIFTED, Matrix, Scheme
-from ling_edge.quant import intervals
-from ling_edge.quant.experts import round_experts
-from ling_edge.quant.hessians import Traffic
-from ling_edge.quant.passages import Passage, Text
-from ling_edge.quant.products import FastCpuProducts
-from ling_edge.quant.trace import compare_logits
+from ling_edge.quant.calibration.fast_matmul import FastCpuMatmul
+from ling_edge.quant.calibration.hessians import CalibrationInputs
+from ling_edge.quant.evaluation import intervals
+from ling_edge.quant.evaluation.passages import Passage, Text
+from ling_edge.quant.evaluation.trace import compare_logits
+from ling_edge.quant.rounding.experts import round_experts
 
-OURS, PEER, BARE_PEER = "calibrated", "Q4_K", "Q4_K-no-imatrix"
+OURS = "calibrated"
+PEER = "Q4_K"
+BARE_PEER = "Q4_K-no-imatrix"
 # A method, its yardstick, and the most that their ratio may be.
 TARGETS = ((OURS, PEER, 0.80), ("fast", BARE_PEER, 1.0), ("fp8", PEER, 0.25))
 
@@ -40,11 +42,12 @@ Rounded = tuple[Tensor, int]  # the weights that the stored bytes stand for, and
 class Layer:
     """One layer's experts, and every way to round them."""
 
-    def __init__(self, module: nn.Module, calibration: Stream, peer: Peer) -> None:
-        stacks, self._peer = module.block_sparse_moe.experts, peer
+    def __init__(self, module: nn.Module, calibration: HiddenStates, peer: Peer) -> None:
+        stacks = module.block_sparse_moe.experts
+        self._peer = peer
         self.experts: list[Expert] = list(zip(stacks.gate_up_proj, stacks.down_proj, strict=True))
         routed = calibration.attend_and_route(module)
-        self._traffic = Traffic(*routed, len(self.experts), math.inf)
+        self._traffic = CalibrationInputs(*routed, len(self.experts), math.inf)
         self._importances = calibration.add_experts(module, self.experts, *routed)
 
     def ours(self, scheme: Scheme, calibrated: bool = False, portable: bool = False) -> Iterator[Rounded]:
@@ -87,22 +90,28 @@ def measure(
     model: nn.Module, methods: list[str], sequences: list[list[int]], passages: list[Passage], peer: Peer
 ) -> tuple[dict[str, Tensor], dict[str, float]]:
     """Each method's KL and top-1 agreement [2, tokens], and its bits per weight."""
-    trunk, sizes, count = model.model, dict.fromkeys(methods, 0), 0
-    calibration = Stream(trunk, sequences)
-    reference, *others = (Stream(trunk, [passage.inputs for passage in passages]) for _ in range(1 + len(methods)))
-    streams = dict(zip(methods, others, strict=True))
+    trunk = model.model
+    sizes = dict.fromkeys(methods, 0)
+    count = 0
+    calibration = HiddenStates(trunk, sequences)
+    reference, *others = (
+        HiddenStates(trunk, [passage.inputs for passage in passages]) for _ in range(1 + len(methods))
+    )
+    hidden_parts = dict(zip(methods, others, strict=True))
     for number, module in enumerate(trunk.layers):
         print(f"Layer {number + 1} of {len(trunk.layers)}", end="\r", flush=True)
         layer = Layer(module.float(), calibration, peer)
         reference.add_experts(module, layer.experts, *reference.attend_and_route(module))
         count += sum(matrix.numel() for expert in layer.experts for matrix in expert)
-        for name, stream in streams.items():
+        for name, hidden_states in hidden_parts.items():
             matrices, stored = zip(*METHODS[name](layer), strict=True)
             sizes[name] += sum(stored)
             experts = list(zip(matrices[0::2], matrices[1::2], strict=True))
-            stream.add_experts(module, experts, *stream.attend_and_route(module))
+            hidden_states.add_experts(module, experts, *hidden_states.attend_and_route(module))
         module.to("meta")
-    head, norm, scores = model.lm_head.float(), trunk.norm.float(), {name: list[Tensor]() for name in methods}
+    head = model.lm_head.float()
+    norm = trunk.norm.float()
+    scores = {name: list[Tensor]() for name in methods}
     for rows in torch.arange(len(reference.x)).split(128):
         expected, *found = (head(norm(s.x[rows])) / model.config.logits_scaling for s in (reference, *others))
         for name, logits in zip(methods, found, strict=True):
@@ -113,7 +122,8 @@ def measure(
 def summarise(scores: dict[str, Tensor], bits: dict[str, float], passages: list[Passage]) -> dict[str, Any]:
     sequences = np.repeat(np.arange(len(passages)), [len(passage.inputs) for passage in passages])
     domains = np.array([passage.domain for passage in passages])[sequences]
-    kl, rows = {name: values[0].double().numpy() for name, values in scores.items()}, {}
+    kl = {name: values[0].double().numpy() for name, values in scores.items()}
+    rows = {}
     for name, values in kl.items():
         rows[name] = {"bits_per_weight": bits[name], "kl": values.mean(), "top1": scores[name][1].mean().item()}
         rows[name]["kl_by_domain"] = {domain: values[domains == domain].mean() for domain in dict.fromkeys(domains)}
@@ -135,10 +145,10 @@ def show(results: dict[str, Any]) -> None:
         ratio = f"{row['kl_ratio']:.3f} {interval}" if PEER in rows else ""
         cells = "".join(f"{value:10.3g}" for value in row[by_domain].values())
         print(f"{name:16} {row['bits_per_weight']:5.2f} {row['kl']:7.4f} {row['top1']:6.1%} {ratio:>19}{cells}")
-    for name, yardstick, most in (target for target in TARGETS if set(target[:2]) <= set(rows)):
-        ratio = rows[name]["kl"] / rows[yardstick]["kl"]
+    for name, baseline, most in (target for target in TARGETS if set(target[:2]) <= set(rows)):
+        ratio = rows[name]["kl"] / rows[baseline]["kl"]
         print(
-            f"{name} over {yardstick}: {ratio:.2f}, against at most {most:.2f}: {'met' if ratio <= most else 'MISSED'}"
+            f"{name} over {baseline}: {ratio:.2f}, against at most {most:.2f}: {'met' if ratio <= most else 'MISSED'}"
         )
 
 
@@ -155,7 +165,7 @@ def main() -> None:
 
     text = Text.read(options.text)
     model, sequences, passages = open_granite(text, options.max_tokens, options.calibration_tokens)
-    with torch.no_grad(), FastCpuProducts():
+    with torch.no_grad(), FastCpuMatmul():
         results = summarise(*measure(model, methods, sequences, passages, Peer(options.work)), passages)
     results |= {"text": text.name, "calibration_tokens": sum(map(len, sequences))}
     print(f"{results['tokens']:,} held-out tokens ({text.name}); {results['calibration_tokens']:,} to calibrate.")

@@ -37,10 +37,14 @@ def timed(arguments: list[object], stdin: Path) -> str:
 
 def cases(work: Path, times: int) -> dict[str, list[object]]:
     """Ten times the layers, or else ten times the text on the smaller model."""
-    source, folder, small = work / f"source-{times}", work / f"model-{times}", work / "model-1"
+    source = work / f"source-{times}"
+    folder = work / f"model-{times}"
+    small = work / "model-1"
     make_checkpoint(source, "tiny", layers=4 * times, shrink=True)
     (text := work / f"text-{times}.txt").write_text(_MANUAL[: 5000 * times])
-    ling, quick, out = ["-m", "ling_edge.cli"], ["--method", "fast", "--no-report"], work / f"out-{times}"
+    ling = ["-m", "ling_edge.cli"]
+    quick = ["--method", "fast", "--no-report"]
+    out = work / f"out-{times}"
 
     def python(code: str, count: int) -> list[object]:
         return ["-c", _PYTHON + code, small, count * times]

@@ -12,13 +12,13 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ling_edge.engine.devices import open_backend
 from ling_edge.engine.engine import Engine, Usage
 from ling_edge.engine.sampling import Sampling
 from ling_edge.kernels.interface import streams
 from ling_edge.model.ling import Ling
 from ling_edge.progress import no_progress
 from ling_edge.quant.recipe import Recipe
+from ling_edge.runtime.devices import open_backend
 from tools.configs import build_config
 from tools.random_model import RandomModel
 
@@ -28,7 +28,8 @@ RECIPES = {"symmetric": Recipe(from_int4=True), "rotated": Recipe()}
 
 def one_round(engines: list[Engine], new: int) -> Tensor:
     """Seconds [engines, new] for each token of a reply to 512 tokens. The engines take turns, token by token."""
-    model, seconds = engines[0].model, torch.empty(len(engines), new)
+    model = engines[0].model
+    seconds = torch.empty(len(engines), new)
     prompt = torch.randint(model.architecture.vocabulary, (PROMPT,)).tolist()
     replies = [engine.generate(prompt, Sampling(), (), Usage()) for engine in engines]
     for token, (number, reply) in product(range(new), enumerate(replies)):
@@ -46,7 +47,8 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    config, backend = build_config(options.model, options.layers), open_backend(options.device, 0, print, no_progress)
+    config = build_config(options.model, options.layers)
+    backend = open_backend(options.device, 0, print, no_progress)
     engines = [Engine(Ling(RandomModel(config, r, backend.device.type), backend), 2 * PROMPT) for r in RECIPES.values()]
     for engine in engines:
         engine.model.pin_embedding()

@@ -5,7 +5,6 @@ from typing import Annotated
 from rich.filesize import decimal
 
 import ling_edge
-from ling_edge.cli.display import Bars, notify, show_table
 from ling_edge.cli.options import (
     ContextOption,
     Device,
@@ -18,6 +17,7 @@ from ling_edge.cli.options import (
     tokens_option,
     write_json,
 )
+from ling_edge.cli.terminal.display import Bars, notify, show_table
 
 
 def bench(
@@ -38,11 +38,12 @@ def bench(
             model, device, context=context, gpu_memory=gpu_bytes, drafts=False, notify=notify, progress=progress
         )
         load_seconds = time.perf_counter() - started
-        from ling_edge.engine.speed import measure
+        from ling_edge.runtime.speed import measure
 
         speed = measure(loaded.engine, loaded.folder, prompt_tokens, new_tokens, progress)
     on_gpu = f", {decimal(speed.peak_gpu_bytes)} on the GPU" if speed.peak_gpu_bytes else ""
-    traffic, limit = speed.decode_bytes_per_second, speed.memory_bytes_per_second
+    bytes_read = speed.decode_bytes_per_second
+    limit = speed.memory_bytes_per_second
     show_table(
         [
             ("Device", speed.device),
@@ -51,7 +52,7 @@ def bench(
             ("Decode", f"{speed.decode_tokens_per_second:,.1f} tokens/s over {speed.new_tokens:,} tokens"),
             (
                 "Weights read",
-                f"{traffic / 1e9:,.1f} GB/s, {traffic / limit:.0%} of the measured {limit / 1e9:,.1f} GB/s",
+                f"{bytes_read / 1e9:,.1f} GB/s, {bytes_read / limit:.0%} of the measured {limit / 1e9:,.1f} GB/s",
             ),
             ("Peak memory", f"{decimal(speed.peak_ram_bytes)} of RAM{on_gpu}"),
         ]

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import ling_edge
-from ling_edge.cli.conversation import Conversation
-from ling_edge.cli.display import Bars, notify
 from ling_edge.cli.options import (
     ContextOption,
     Device,
@@ -18,6 +16,8 @@ from ling_edge.cli.options import (
     parse_size,
     tokens_option,
 )
+from ling_edge.cli.terminal.conversation import Conversation
+from ling_edge.cli.terminal.display import Bars, notify
 from ling_edge.errors import LingEdgeError
 from ling_edge.text import decode_text
 

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import ling_edge
-from ling_edge.cli.display import notify, results, show_table
 from ling_edge.cli.evaluate import evaluate
 from ling_edge.cli.options import Device, DeviceOption
 from ling_edge.cli.quantize import quantize
-from ling_edge.cli.replies import show_reply
+from ling_edge.cli.terminal.display import notify, results, show_table
+from ling_edge.cli.terminal.replies import show_reply
 
 QUESTIONS = ("Who are you?", "What is 2 + 3?", "中国的首都是哪里？", "Show me an emoji.")
 WEATHER_QUESTION = "What is the weather in Paris for the next 2 days?"

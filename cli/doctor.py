@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
-from ling_edge.cli.display import Bars, notify, results, show_table
 from ling_edge.cli.options import Device, DeviceOption
+from ling_edge.cli.terminal.display import Bars, notify, results, show_table
 from ling_edge.errors import LingEdgeError
 
 
@@ -14,11 +14,11 @@ def doctor(
     device: DeviceOption = Device.auto,
 ) -> None:
     """Show the hardware, measure its memory, and check every kernel against its reference."""
-    from ling_edge.engine.devices import open_backend
-    from ling_edge.engine.hardware import describe
     from ling_edge.progress import no_notices
     from ling_edge.quant.cache import runnable_folder
     from ling_edge.quant.diagnosis import diagnose
+    from ling_edge.runtime.devices import open_backend
+    from ling_edge.runtime.hardware import describe
 
     with Bars() as progress:
         backend = open_backend(device, 0, no_notices, progress)

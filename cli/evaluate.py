@@ -3,7 +3,6 @@ from typing import Annotated
 
 import typer
 
-from ling_edge.cli.display import Bars, notify
 from ling_edge.cli.options import (
     Device,
     DeviceOption,
@@ -13,6 +12,7 @@ from ling_edge.cli.options import (
     tokens_option,
     write_json,
 )
+from ling_edge.cli.terminal.display import Bars, notify
 from ling_edge.errors import LingEdgeError
 
 
@@ -34,17 +34,22 @@ def evaluate(
     if html and json_file and html.resolve() == json_file.resolve():
         raise LingEdgeError(f"--json and --html both name {html}. Give each a file of its own.")
 
-    from ling_edge.cli.report import show_report
-    from ling_edge.quant import accuracy
-    from ling_edge.quant.passages import Text
-    from ling_edge.quant.report_page import render_page
-    from ling_edge.quant.source import locate
+    from ling_edge.cli.terminal.report import show_report
+    from ling_edge.quant.cache import runnable_folder
+    from ling_edge.quant.evaluation import accuracy
+    from ling_edge.quant.evaluation.passages import Text
+    from ling_edge.quant.evaluation.report_page import render_page
+    from ling_edge.quant.sources.source import locate
+    from ling_edge.runtime.devices import check_device
 
+    check_device(device)
     content = Text.read(text)
     with Bars() as progress:
+        source = locate(reference)
+        folders = [runnable_folder(model, device.value, notify, progress) for model in models]
         report = accuracy.evaluate(
-            models,
-            locate(reference),
+            folders,
+            source,
             content,
             max_tokens=max_tokens,
             noise_floor=noise_floor,

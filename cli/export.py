@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from ling_edge.cli.display import Bars, folder_size, notify, show_table
+from ling_edge.cli.terminal.display import Bars, folder_size, notify, show_table
 
 
 def export(
@@ -14,10 +14,12 @@ def export(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
 ) -> None:
     """Write a portable model as a compressed-tensors checkpoint, the format of vLLM and SGLang."""
-    from ling_edge.quant.export import export as write
-    from ling_edge.quant.source import locate
+    from ling_edge.quant.export.checkpoint import export as write
+    from ling_edge.quant.sources.source import locate
 
-    started, located, out = time.perf_counter(), locate(model), out.expanduser()
+    started = time.perf_counter()
+    located = locate(model)
+    out = out.expanduser()
     if located.converted and (size := located.download[1]):
         notify(f"{located.label} needs a download of {decimal(size)}.")
     with Bars() as progress:

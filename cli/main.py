@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ling_edge.cli import bench, chat, demo, doctor, evaluate, export, plan, quantize, serve, verify
-from ling_edge.cli.display import show_error
+from ling_edge.cli.terminal.display import show_error
 from ling_edge.errors import LingEdgeError
 
 app = typer.Typer(

@@ -3,9 +3,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from ling_edge.cli.display import results, show_table
 from ling_edge.cli.options import ContextOption, JsonOption, check_json_target, parse_size, write_json
 from ling_edge.cli.quantize import Experts
+from ling_edge.cli.terminal.display import results, show_table
 
 if TYPE_CHECKING:
     from ling_edge.format.weights import Weights
@@ -27,17 +27,18 @@ def plan(
     json_file: JsonOption = None,
 ) -> None:
     """Show where a model would go in this machine or another, and estimate its speed. It needs no GPU."""
-    gpu_bytes, ram_bytes = parse_size("--gpu-memory", gpu_memory), parse_size("--ram", ram)
+    gpu_bytes = parse_size("--gpu-memory", gpu_memory)
+    ram_bytes = parse_size("--ram", ram)
     check_json_target(json_file)
     import torch
 
     from ling_edge import host_memory
-    from ling_edge.engine.devices import cuda_obstacle, free_gpu_bytes
-    from ling_edge.engine.hardware import read_bandwidth
     from ling_edge.format.schemes import BY_CODE
     from ling_edge.offload.estimate import typical_bandwidth
     from ling_edge.offload.plan import Memory
-    from ling_edge.quant.outline import outline
+    from ling_edge.quant.allocation.outline import outline
+    from ling_edge.runtime.devices import cuda_obstacle, free_gpu_bytes
+    from ling_edge.runtime.hardware import read_bandwidth
 
     label, weights = outline(model, BY_CODE[experts] if experts else None)
     here = ram_bytes is None
@@ -53,7 +54,8 @@ def plan(
 def _on_cpu(label: str, weights: "Weights", ram: int, context: int | None, obstacle: str) -> dict[str, Any]:
     from ling_edge.offload.plan import PROCESS_BYTES, checked_context
 
-    context, needed = checked_context(weights.architecture, context), PROCESS_BYTES + weights.running_bytes()
+    context = checked_context(weights.architecture, context)
+    needed = PROCESS_BYTES + weights.running_bytes()
     shortage = "" if needed <= ram else ", so part is read from the disk again and again"
     show_table(
         [
@@ -71,7 +73,8 @@ def _on_gpu(label: str, weights: "Weights", memory: "Memory", bandwidth: float, 
     from ling_edge.offload.footprint import RUNTIME_BYTES
     from ling_edge.offload.plan import make_plan
 
-    made, routes = make_plan(weights, memory, context), weights.architecture.experts_per_token
+    made = make_plan(weights, memory, context)
+    routes = weights.architecture.experts_per_token
     speeds = {
         name: estimate.decode_speed(made, routes, memory.ram, bandwidth, link) for name, link in estimate.LINKS.items()
     }

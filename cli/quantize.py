@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from ling_edge.cli.display import Bars, folder_size, notify, show_table
 from ling_edge.cli.options import Device, parse_size
+from ling_edge.cli.terminal.display import Bars, folder_size, notify, show_table
 
 if TYPE_CHECKING:
     from ling_edge.format.manifest import Manifest
@@ -58,12 +58,15 @@ def quantize(
     from ling_edge.format.schemes import BY_CODE
     from ling_edge.quant import convert
     from ling_edge.quant.recipe import Recipe
-    from ling_edge.quant.source import locate
+    from ling_edge.quant.sources.source import locate
 
-    dense, calibration = dense or (Dense.bf16 if portable else Dense.int8), calibration and calibration.expanduser()
+    dense = dense or (Dense.bf16 if portable else Dense.int8)
+    calibration = calibration and calibration.expanduser()
     recipe = Recipe(BY_CODE[experts], BY_CODE[dense], method.value, portable, calibration, max_bytes)
     once = functools.cache(notify)  # the report would repeat the conversion's notices
-    started, located, out = time.perf_counter(), locate(source), out.expanduser()
+    started = time.perf_counter()
+    located = locate(source)
+    out = out.expanduser()
     if size := located.download[1]:
         notify(f"{located.label} needs a download of {decimal(size)}.")
     with Bars() as progress:
@@ -79,9 +82,9 @@ def quantize(
         ]
     )
     if report:
-        from ling_edge.cli.report import show_short_report
-        from ling_edge.quant.accuracy import short_report
-        from ling_edge.quant.card import awaits_report, write_card
+        from ling_edge.cli.terminal.report import show_short_report
+        from ling_edge.quant.evaluation.accuracy import short_report
+        from ling_edge.quant.output.card import awaits_report, write_card
 
         with Bars() as progress:
             # A GPU with room for a layer need not have room for the dense weights of all.
@@ -93,7 +96,7 @@ def quantize(
 
 def _describe_experts(manifest: "Manifest") -> str:
     from ling_edge.format.schemes import FP8
-    from ling_edge.quant.report_tables import ranges
+    from ling_edge.quant.evaluation.report_tables import ranges
 
     layers = manifest.expert_schemes
     fp8 = [layer for layer, scheme in layers.items() if scheme is FP8]

@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 import ling_edge
-from ling_edge.cli.display import Bars, notify
 from ling_edge.cli.options import (
     ContextOption,
     Device,
@@ -15,6 +14,7 @@ from ling_edge.cli.options import (
     ModelArgument,
     parse_size,
 )
+from ling_edge.cli.terminal.display import Bars, notify
 
 
 def serve(

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from ling_edge.cli.display import Bars, notify, results, show_table
+from ling_edge.cli.terminal.display import Bars, notify, results, show_table
 from ling_edge.errors import LingEdgeError
 
 

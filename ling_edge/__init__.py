@@ -39,11 +39,11 @@ def load(
     # Imported here because torch takes a second, and `ling-edge --help` imports this package.
     from ling_edge.chat.files import ChatFiles
     from ling_edge.chat.model import Model
-    from ling_edge.engine.devices import check_device
     from ling_edge.engine.engine import SNAPSHOT_BYTES
-    from ling_edge.engine.startup import Limits, start_engine
     from ling_edge.format.folder import ModelFolder
     from ling_edge.quant.cache import runnable_folder
+    from ling_edge.runtime.devices import check_device
+    from ling_edge.runtime.startup import Limits, start_engine
 
     check_device(device)
     notify = functools.cache(notify)  # a conversion chooses a device too

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-_ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_ROOT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def control_folders(controller: str) -> Iterator[tuple[Path, int]]:

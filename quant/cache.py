@@ -9,13 +9,13 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from ling_edge.cache_folder import cache_root
+from ling_edge.disk_space import require_space
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.json_file import read_json
 from ling_edge.format.manifest import FORMAT_VERSION, MANIFEST, Manifest
 from ling_edge.progress import Notify, Progress
-from ling_edge.quant.output import require_space
 from ling_edge.quant.recipe import Recipe
-from ling_edge.quant.source import Source, Unreachable, locate
+from ling_edge.quant.sources.source import Source, Unreachable, locate
 
 _INT4_RELEASES = {  # by hidden size
     1536: "inclusionAI/Ling-3.0-tiny-int4 (5.8 GB)",
@@ -26,7 +26,8 @@ _INT4_RELEASES = {  # by hidden size
 def runnable_folder(name: str | Path, device: str | None, notify: Notify, progress: Progress) -> Path:
     """Without a device, nothing is converted."""
     try:
-        source, recipe = locate(name), Recipe()
+        source = locate(name)
+        recipe = Recipe()
     except Unreachable:
         last = _last_conversion(str(name))  # the download may be long deleted, while its conversion still serves
         if last is None:
@@ -74,7 +75,8 @@ def _readable(label: str) -> str:
 
 
 def _announcement(source: Source, recipe: Recipe, cached: Path) -> str:
-    architecture, (hub_cache, size) = source.architecture, source.download
+    architecture = source.architecture
+    hub_cache, size = source.download
     download = f"a download of {decimal(size)} into {hub_cache.parents[1]}" if size else "no download"
     text = (
         f"{source.label} will be quantized once. That needs {download}, and "

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from ling_edge.chat.files import CHAT_FILES, ChatFiles
-from ling_edge.engine.devices import check_device, open_backend
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.experts import PAGE
@@ -19,23 +18,24 @@ from ling_edge.format.manifest import MANIFEST, Coverage, Manifest
 from ling_edge.format.schemes import FP8
 from ling_edge.format.tensors import Stored, stored_files, stored_tensors
 from ling_edge.progress import Notify, Progress, no_notices, no_progress
-from ling_edge.quant.budget import PROBE_TOKENS, affordable_layers, choose_layers
-from ling_edge.quant.calibration_text import draw_sequences, read_calibration, token_budget
-from ling_edge.quant.card import write_card
-from ling_edge.quant.checkpoint import Checkpoint
-from ling_edge.quant.corpus import Document
-from ling_edge.quant.experts import SEARCHED
-from ling_edge.quant.journal import Journal
-from ling_edge.quant.layerwise import Layer, Stream
-from ling_edge.quant.output import JOURNAL, MODEL, SHARDS, clear_lock, copy_chat_files, remove_leftovers, writing
-from ling_edge.quant.packer import Packer
+from ling_edge.quant.allocation.budget import PROBE_TOKENS, affordable_layers, choose_layers
+from ling_edge.quant.calibration.corpus import Document
+from ling_edge.quant.calibration.layerwise import HiddenStates, Layer
+from ling_edge.quant.calibration.text import draw_sequences, read_calibration, token_budget
+from ling_edge.quant.output.card import write_card
+from ling_edge.quant.output.folder import JOURNAL, MODEL, SHARDS, clear_lock, copy_chat_files, remove_leftovers, writing
+from ling_edge.quant.output.journal import Journal
+from ling_edge.quant.output.writer import LazyTensor, write_safetensors
 from ling_edge.quant.recipe import Recipe
-from ling_edge.quant.source import Source
-from ling_edge.quant.window import open_checkpoint
-from ling_edge.quant.writer import Streamed, write_safetensors
+from ling_edge.quant.rounding.experts import SEARCHED
+from ling_edge.quant.rounding.packer import Packer
+from ling_edge.quant.sources.checkpoint import Checkpoint
+from ling_edge.quant.sources.shard_streaming import open_checkpoint
+from ling_edge.quant.sources.source import Source
+from ling_edge.runtime.devices import check_device, open_backend
 
 if TYPE_CHECKING:
-    from ling_edge.quant.accuracy import ReferenceCompanion
+    from ling_edge.quant.evaluation.accuracy import ReferenceCompanion
 
 # The folder holds no remote code, and its quantization is the manifest's to describe.
 _DROPPED_SETTINGS = ("auto_map", "quantization_config")
@@ -56,7 +56,8 @@ def quantize(
     """With `keep_reference`, what `eval` needs of shards that have to be dropped is saved on the way."""
     # Whatever can be refused is refused before the download.
     check_device(device)
-    architecture, fingerprint = source.architecture, recipe.fingerprint(source.contents)
+    architecture = source.architecture
+    fingerprint = recipe.fingerprint(source.contents)
     if (out / MANIFEST).is_file() and (finished := Manifest.read(out)).fingerprint == fingerprint:
         if damaged := next(damaged_files(out, finished.checksums, progress), None):
             raise LingEdgeError(f"{out} holds this model, but {' is '.join(damaged)}. Delete it to quantize again.")
@@ -64,7 +65,8 @@ def quantize(
         clear_lock(out)
         return finished
     recipe = replace(recipe, from_int4=source.is_int4)
-    pieces = read_calibration(recipe.calibration) if recipe.calibrates or recipe.upgrades else []
+    reads_text = recipe.calibrates or recipe.upgrades
+    pieces = read_calibration(recipe.calibration, token_budget(architecture.experts), notify) if reads_text else []
     size = _planned_bytes(recipe, architecture)
     with writing(out, MODEL) as seal:
         journal = Journal.read(out, source, recipe)
@@ -81,7 +83,7 @@ def quantize(
         ) as checkpoint:
             recipe = replace(recipe, from_int4=checkpoint.release == "int4")
             conversion = _Conversion(checkpoint, recipe, journal, pieces, device, notify, progress)
-            if keep_reference and checkpoint.windowed:
+            if keep_reference and checkpoint.streams_shards:
                 conversion.take_along(source.revision, device)
             conversion.write(out)
         manifest = conversion.manifest(source.label, out)
@@ -101,21 +103,25 @@ class _Conversion:
         notify: Notify,
         progress: Progress,
     ) -> None:
-        self._checkpoint, self._journal, self._progress = checkpoint, journal, progress
-        a, self._files = checkpoint.architecture, ChatFiles(checkpoint.folder, checkpoint.config)
-        draw, budget = partial(draw_sequences, pieces, self._files, context=a.context), token_budget(a.experts)
+        self._checkpoint = checkpoint
+        self._journal = journal
+        self._progress = progress
+        a = checkpoint.architecture
+        self._files = ChatFiles(checkpoint.folder, checkpoint.config)
+        draw = partial(draw_sequences, pieces, self._files, context=a.context)
+        budget = token_budget(a.experts)
         fp8_count = affordable_layers(recipe, a, _other_bytes(checkpoint))
         self._some_int4 = fp8_count < a.layers - a.dense_layers
-        self._stream = stream = (
-            Stream.embed(checkpoint, draw(budget)) if recipe.calibrates and self._some_int4 else None
+        self._hidden_states = hidden_states = (
+            HiddenStates.embed(checkpoint, draw(budget)) if recipe.calibrates and self._some_int4 else None
         )
-        if stream and len(stream.x) < _SCANT * budget:
+        if hidden_states and len(hidden_states.x) < _SCANT * budget:
             notify(
-                f"The calibration text has only {len(stream.x):,} of the {budget:,} tokens that could be used. "
+                f"The calibration text has only {len(hidden_states.x):,} of the {budget:,} tokens that could be used. "
                 "A longer one, or the default, would give a more accurate model."
             )
         searching = device if recipe.rounding in ("calibrated", "fast") or recipe.upgrades else "cpu"
-        self._backend = open_backend(searching, _gpu_bytes(recipe, a, stream), notify, progress)
+        self._backend = open_backend(searching, _gpu_bytes(recipe, a, hidden_states), notify, progress)
         packer = Packer(checkpoint, recipe, self._backend.device)
         if fp8_count and journal.fp8_layers is None:
             journal.fp8_layers = sorted(choose_layers(packer, self._backend, draw(PROBE_TOKENS), fp8_count, progress))
@@ -124,23 +130,26 @@ class _Conversion:
             notify(f"Every layer's experts stay int4: {cause}.")
         self._recipe = replace(recipe, fp8_layers=frozenset(journal.fp8_layers or recipe.fp8_layers))
         self._packer = replace(packer, recipe=self._recipe, count=self._count)
-        self._done, self._total = 0, self._recipe.weight_bytes(a)
-        self._carried = {"calibration": stream.x} if stream else {}  # from layer to layer
+        self._done = 0
+        self._total = self._recipe.weight_bytes(a)
+        self._resumable = {"calibration": hidden_states.x} if hidden_states else {}  # from layer to layer
         self._companion: ReferenceCompanion | None = None
 
     def take_along(self, revision: str, device: str) -> None:
-        from ling_edge.quant.accuracy import ReferenceCompanion  # takes seconds to import
+        from ling_edge.quant.evaluation.accuracy import ReferenceCompanion  # takes seconds to import
 
         companion = ReferenceCompanion(self._checkpoint, self._files, revision, device, self._progress)
         if not self._journal.checksums or companion.tensors.keys() <= set(self._journal.tensors):
-            self._companion, self._carried = companion, self._carried | companion.tensors
+            self._companion = companion
+            self._resumable = self._resumable | companion.tensors
 
     def write(self, out: Path) -> None:
-        checkpoint, journal = self._checkpoint, self._journal
+        checkpoint = self._checkpoint
+        journal = self._journal
         config = {key: value for key, value in checkpoint.config.items() if key not in _DROPPED_SETTINGS}
         (out / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
         copy_chat_files(checkpoint.folder, out)
-        journal.restore(out, self._carried)
+        journal.restore(out, self._resumable)
         for file, contents in stored_files(checkpoint.architecture).items():
             if file in journal.checksums:
                 self._total -= sum(stored.size(self._recipe.scheme(stored)) for stored in contents)
@@ -152,12 +161,14 @@ class _Conversion:
             )
             if self._companion and in_trunk:
                 self._companion.advance()
-            journal.write(out, self._carried)
+            journal.write(out, self._resumable)
         if self._companion:
             self._companion.save()
 
     def manifest(self, label: str, out: Path) -> Manifest:
-        recipe, a, journal = self._recipe, self._checkpoint.architecture, self._journal
+        recipe = self._recipe
+        a = self._checkpoint.architecture
+        journal = self._journal
         text = recipe.calibration.name if recipe.calibration else "default"
         small = {name: checksum(out / name) for name in ("config.json", *CHAT_FILES) if (out / name).exists()}
         return Manifest(
@@ -166,33 +177,37 @@ class _Conversion:
             mtp_layers=a.mtp_layers,
             schemes=recipe.schemes(a),
             method=recipe.rounding if self._some_int4 else None,
-            calibration=Coverage(text, len(self._stream.x), journal.routed) if self._stream else None,
+            calibration=Coverage(text, len(self._hidden_states.x), journal.routed) if self._hidden_states else None,
             checksums=journal.checksums | small,
             fingerprint=journal.sources[0],
         )
 
-    def _tensors(self, contents: list[Stored], index: int | None) -> list[Streamed]:
+    def _tensors(self, contents: list[Stored], index: int | None) -> list[LazyTensor]:
         """`index` is that of a layer through which the text passes."""
-        stream = self._stream
+        hidden_states = self._hidden_states
 
-        def streamed(stored: Stored, pieces: Iterable[Tensor]) -> Streamed:
-            return Streamed(stored.name, *stored.on_disk(self._recipe.scheme(stored)), map(Tensor.cpu, pieces))
+        def lazy(stored: Stored, pieces: Iterable[Tensor]) -> LazyTensor:
+            return LazyTensor(stored.name, *stored.on_disk(self._recipe.scheme(stored)), map(Tensor.cpu, pieces))
 
-        if stream is None or index is None:
-            return [streamed(stored, self._packer.pieces(stored)) for stored in contents]
+        if hidden_states is None or index is None:
+            return [lazy(stored, self._packer.pieces(stored)) for stored in contents]
         layer = Layer(self._packer, self._backend, index)
-        layer.attend(stream)
-        traffic = layer.traffic(stream) if layer.experts and self._recipe.scheme(layer.experts) in SEARCHED else None
-        if layer.experts and traffic:
-            self._journal.routed[layer.experts.name] = traffic.counts
-        layer.round_experts(traffic)
+        layer.attend(hidden_states)
+        calibration_inputs = (
+            layer.calibration_inputs(hidden_states)
+            if layer.experts and self._recipe.scheme(layer.experts) in SEARCHED
+            else None
+        )
+        if layer.experts and calibration_inputs:
+            self._journal.routed[layer.experts.name] = calibration_inputs.counts
+        layer.round_experts(calibration_inputs)
         if index + 1 < self._checkpoint.architecture.layers:
-            layer.feed_forward(stream)
-        return [streamed(stored, layer.tensors[stored.name].split(64)) for stored in contents]
+            layer.feed_forward(hidden_states)
+        return [lazy(stored, layer.tensors[stored.name].split(64)) for stored in contents]
 
     def _count(self, size: int) -> None:
         self._done += size
-        self._progress("Calibrating and quantizing" if self._stream else "Quantizing", self._done, self._total)
+        self._progress("Calibrating and quantizing" if self._hidden_states else "Quantizing", self._done, self._total)
 
 
 def _planned_bytes(recipe: Recipe, architecture: Architecture) -> int:
@@ -203,15 +218,16 @@ def _planned_bytes(recipe: Recipe, architecture: Architecture) -> int:
 
 def _other_bytes(checkpoint: Checkpoint) -> int:
     """At most, beside the weights: copied files, headers, and the config, card and manifest with its counts."""
-    architecture, copied = checkpoint.architecture, (checkpoint.folder / name for name in CHAT_FILES)
+    architecture = checkpoint.architecture
+    copied = (checkpoint.folder / name for name in CHAT_FILES)
     per_layer = PAGE + 2048 + 12 * architecture.experts
     return sum(path.stat().st_size for path in copied if path.exists()) + per_layer * (
         len(stored_files(architecture)) + 2
     )
 
 
-def _gpu_bytes(recipe: Recipe, architecture: Architecture, stream: Stream | None) -> int:
+def _gpu_bytes(recipe: Recipe, architecture: Architecture, hidden_states: HiddenStates | None) -> int:
     """Beside a backend's working memory: a layer, the experts' inputs, and a batch of experts being rounded."""
     widest = replace(recipe, experts=FP8, max_bytes=None, calibration=None) if recipe.upgrades else recipe
     layer = sum(s.size(widest.scheme(s)) for s in stored_tensors(architecture) if s.layer == architecture.layers - 1)
-    return layer + (stream.x.nbytes // 2 if stream else 0) + 1_500_000_000
+    return layer + (hidden_states.x.nbytes // 2 if hidden_states else 0) + 1_500_000_000

@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ling_edge import MINIATURE
-from ling_edge.engine.check import Check, check_kernels, running_kernels
-from ling_edge.engine.devices import as_cuda
 from ling_edge.engine.engine import Engine
-from ling_edge.engine.startup import Limits, build_engine
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.schemes import BF16, INT4
 from ling_edge.kernels.interface import Backend
@@ -17,7 +14,10 @@ from ling_edge.offload.plan import make_plan
 from ling_edge.progress import Progress, no_progress
 from ling_edge.quant.convert import quantize
 from ling_edge.quant.recipe import Recipe
-from ling_edge.quant.source import locate
+from ling_edge.quant.sources.source import locate
+from ling_edge.runtime.devices import as_cuda
+from ling_edge.runtime.self_check import Check, check_kernels, running_kernels
+from ling_edge.runtime.startup import Limits, build_engine
 
 _RECIPES = {  # every scheme, in each of its roles
     "int8 dense": Recipe(method="fast"),

@@ -20,8 +20,8 @@ import ling_edge
 from ling_edge.format.schemes import BY_CODE
 from ling_edge.quant.convert import quantize
 from ling_edge.quant.recipe import Recipe
-from ling_edge.quant.source import locate
-from tests.backends import make_backend
+from ling_edge.quant.sources.source import locate
+from tests.support.backends import make_backend
 from tools.make_checkpoint import make_checkpoint
 
 # The real widths, in one layer of each kind.

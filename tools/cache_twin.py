@@ -10,7 +10,8 @@ from ling_edge.offload.usage import policy
 class CacheTwin:
     def __init__(self, layers: int, experts: int, capacity: int) -> None:
         """It starts cold, as the real one does: with each layer's first experts."""
-        (self._decays, self._weights), self._experts = policy().numpy(), experts
+        self._decays, self._weights = policy().numpy()
+        self._experts = experts
         self._usage = np.zeros((layers, len(self._decays), experts), np.float32)
         self.cached = np.zeros(layers * experts, bool)
         self.cached[np.arange(layers * experts).reshape(layers, experts).T.ravel()[:capacity]] = True
@@ -18,18 +19,20 @@ class CacheTwin:
 
     def fetch(self, layer: int, routes: np.ndarray) -> int:
         """Returns the number of experts that were missing."""
-        own, uses = (
-            slice(layer * self._experts, (layer + 1) * self._experts),
-            np.bincount(routes, minlength=self._experts),
-        )
+        own = slice(layer * self._experts, (layer + 1) * self._experts)
+        uses = np.bincount(routes, minlength=self._experts)
         self._usage[layer] = self._usage[layer] * self._decays[:, None] + uses
-        scores, cached, used = self._weights @ self._usage[layer], self.cached[own], uses > 0
+        scores = self._weights @ self._usage[layer]
+        cached = self.cached[own]
+        used = uses > 0
         self._priority[own] = np.where(cached & ~used, scores, np.inf)
         misses = np.count_nonzero(used & ~cached)
         for _ in range(misses):
             evicted = self._priority.argmin()
-            self.cached[evicted], self._priority[evicted] = False, np.inf
-        cached[used], self._priority[own][used] = True, scores[used]
+            self.cached[evicted] = False
+            self._priority[evicted] = np.inf
+        cached[used] = True
+        self._priority[own][used] = scores[used]
         return misses
 
 
@@ -43,7 +46,8 @@ def hit_rate(routes: np.ndarray, experts: int, capacity: int, skip: int) -> floa
 def lru_hit_rate(routes: np.ndarray, experts: int, capacity: int, skip: int) -> float:
     """From the same start, and like the real cache it sees all of a layer's routes before it evicts."""
     cache = OrderedDict.fromkeys(np.flatnonzero(CacheTwin(routes.shape[1], experts, capacity).cached).tolist(), True)
-    keys, hits = (routes + experts * np.arange(routes.shape[1])[:, None]).reshape(-1, routes.shape[2]), []
+    keys = (routes + experts * np.arange(routes.shape[1])[:, None]).reshape(-1, routes.shape[2])
+    hits = []
     for chosen in keys.tolist():
         hits.append(sum(cache.pop(key, False) for key in chosen))
         cache.update(dict.fromkeys(chosen, True))

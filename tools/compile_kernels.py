@@ -24,7 +24,7 @@ from ling_edge.kernels.interface import DECODE_TOKENS
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 from ling_edge.offload.cache import ExpertCache
-from ling_edge.offload.plan import Share
+from ling_edge.offload.plan import ExpertGroup
 from ling_edge.quant.recipe import Recipe
 from tools.configs import build_config
 from tools.random_model import RandomModel
@@ -65,17 +65,16 @@ def run_every_launch(backend: CudaBackend, model: str, recipe: Recipe, lengths: 
     moe_layers = config["num_hidden_layers"] - config["first_k_dense_replace"]
     config |= {"num_hidden_layers": config["layer_group_size"]}  # one group has every kind of layer
     weights = RandomModel(config, recipe, "meta", mtp=True)
-    ling, a = Ling(weights, backend, mtp=recipe == RECIPES[0]), weights.architecture
-    state, layout = (
-        State(a, backend, mtp=ling.mtp is not None),
-        weights.record_layout(f"layers.{a.dense_layers}.experts"),
-    )
-    share = Share(
+    ling = Ling(weights, backend, mtp=recipe == RECIPES[0])
+    a = weights.architecture
+    state = State(a, backend, mtp=ling.mtp is not None)
+    layout = weights.record_layout(f"layers.{a.dense_layers}.experts")
+    group = ExpertGroup(
         tuple(range(moe_layers)), layout, moe_layers * a.experts, a.experts_per_token, cached=1000, pinned=1000
     )
-    cache = ExpertCache(backend, share)
+    cache = ExpertCache(backend, group)
     backend.embed(ling.embedding, backend.empty(1, dtype=torch.int64))
-    backend.draw(backend.empty(a.vocabulary), Sampler(a.vocabulary, 8, backend.device).how, state.position)
+    backend.draw(backend.empty(a.vocabulary), Sampler(a.vocabulary, 8, backend.device).buffers, state.position)
     for number, tokens in enumerate(lengths):
         ling.logits(ling.forward(backend.empty(tokens, a.hidden), state))
         if tokens <= DECODE_TOKENS:
@@ -101,7 +100,8 @@ def compile_all(capability: int) -> Iterator[dict[str, Any]]:
             run_every_launch(backend, model, recipe, lengths)
         return backend.launched
 
-    decode, warm = launched((1,)), launched((1, DECODE_TOKENS + 1))
+    decode = launched((1,))
+    warm = launched((1, DECODE_TOKENS + 1))
     launched((2, 8, 16, 17, 128, 1000, 8192))
     for key, compiled in backend.compiled.items():
         yield resources(compiled) | {"capability": capability, "decode": key in decode, "in_warm_up": key in warm}

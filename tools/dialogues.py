@@ -79,7 +79,8 @@ class Dialogue:
         self._exchange(phrases.RECALL if self.name else phrases.NO_NAME, name=self.name)
 
     def _weather(self) -> None:
-        city, days = self.rng.choice(phrases.WEATHER_CITIES), self.rng.choice([1, 1, 2, 3, 4, 5, 6, 7])
+        city = self.rng.choice(phrases.WEATHER_CITIES)
+        days = self.rng.choice([1, 1, 2, 3, 4, 5, 6, 7])
         if not self.tools:
             self._exchange(phrases.NO_WEATHER_TOOL, city=city, days=days)
             return

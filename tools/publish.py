@@ -99,7 +99,8 @@ def _fill_shards(weights: Weights, shard_bytes: int) -> Iterator[dict[str, Tenso
     for name, tensor in weights:
         if held_bytes >= shard_bytes:
             yield shard
-            shard, held_bytes = {}, 0
+            shard = {}
+            held_bytes = 0
         shard[name] = tensor.contiguous()
         held_bytes += tensor.nbytes
     yield shard

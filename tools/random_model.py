@@ -8,7 +8,7 @@ from ling_edge.format.schemes import Scheme
 from ling_edge.format.tensors import Kind, Stored
 from ling_edge.format.weights import Weights
 from ling_edge.quant.recipe import Recipe
-from ling_edge.quant.rounding import round_matrix
+from ling_edge.quant.rounding.matrices import round_matrix
 from tools.configs import Config
 
 _DISTINCT_ROWS = 1024
@@ -38,7 +38,8 @@ def _draw(stored: Stored, scheme: Scheme | None, device: str, one_expert: bool) 
         return 0.02 * torch.randn(shape, device=device) + stored.name.endswith("norm")
     if stored.kind is not Kind.EXPERTS:
         return _tiles(scheme, *stored.shape, device)
-    layout, record = stored.record_layout(scheme), torch.zeros(shape[1], dtype=dtype, device=device)
+    layout = stored.record_layout(scheme)
+    record = torch.zeros(shape[1], dtype=dtype, device=device)
     for matrix in layout.matrices(record):
         matrix.tiles.copy_(_tiles(scheme, matrix.rows, matrix.columns, device))
     return record.expand(shape) if one_expert else record.repeat(shape[0], 1)

@@ -10,7 +10,8 @@ _WEIGHTS, _CORRELATIONS = (0.457, 0.279, 0.847), (1.0, 0.995, 0.706)  # of the p
 
 def draw_routes(tokens: int, layers: int, seed: int, experts: int = 512, routes: int = 8) -> np.ndarray:
     """[tokens, layers, routes]"""
-    random, kept = np.random.default_rng(seed), np.float32(_CORRELATIONS)[:, None, None]
+    random = np.random.default_rng(seed)
+    kept = np.float32(_CORRELATIONS)[:, None, None]
     parts = random.standard_normal((len(_WEIGHTS), layers, experts), np.float32)
     chosen = np.empty((tokens, layers, routes), np.int32)
     for token in range(tokens):

@@ -57,11 +57,14 @@ def build_tokenizer(seed: int) -> Tokenizer:
 
 def loss_weights(tokens: list[int], tokenizer: Tokenizer) -> Tensor:
     think, unthink, end = map(tokenizer.token_to_id, ("<think>", "</think>", "<|role_end|>"))
-    weights, replying, previous = [], False, None
+    weights = []
+    replying = False
+    previous = None
     for token in tokens:
         # An empty think block comes from the prompt. The model must never choose one.
         weights.append(0.0 if (previous, token) == (think, unthink) else 1.0 if replying else PROMPT_WEIGHT)
-        replying, previous = token == think or (replying and token != end), token
+        replying = token == think or (replying and token != end)
+        previous = token
     return torch.tensor(weights)
 
 
@@ -105,7 +108,8 @@ def train(model: TrainableLing, batches: Iterator[tuple[Tensor, Tensor]], steps:
         torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 30, 1, 1.5 * (1 - step / steps)))
         for optimizer in optimizers
     ]
-    started, recent_loss = time.monotonic(), 0.0
+    started = time.monotonic()
+    recent_loss = 0.0
     for step in range(1, steps + 1):
         for index, (tokens, weights) in enumerate(islice(batches, BATCHES_PER_STEP)):
             with torch.autocast("cpu", torch.bfloat16):

@@ -30,7 +30,8 @@ _PUBLISHED_NAMES = {
 class TrainableLing(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.depth, hidden = config["num_hidden_layers"], config["hidden_size"]
+        self.depth = config["num_hidden_layers"]
+        hidden = config["hidden_size"]
         # The MTP block is built as one more MLA layer without clamps, then taken out of the trunk.
         self.layer_types = [*(BailingHybridConfig(**config).layer_types or []), "full_attention"]
         longer = {
@@ -62,7 +63,8 @@ class TrainableLing(nn.Module):
 
     def draft(self, states: Tensor, next_tokens: Tensor) -> Tensor:
         """The MTP layer's logits for the tokens after `next_tokens`."""
-        model, mtp = self.trunk.model, self.mtp
+        model = self.trunk.model
+        mtp = self.mtp
         joined = mtp.eh_proj(torch.cat([mtp.enorm(model.embed_tokens(next_tokens)), mtp.hnorm(states)], -1)).float()
         rotation = model.rotary_emb(joined, torch.arange(joined.shape[1])[None])
         return self.trunk.lm_head(mtp.final_layernorm(mtp(joined, position_embeddings=rotation)))
@@ -114,8 +116,11 @@ def chunked_kda(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tens
     q = q * ((q.square().sum(-1, keepdim=True) + 1e-6) * q.shape[-1]).rsqrt()
     k = k * (k.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
     g = g.cumsum(-2)
-    middle, last = g[..., CHUNK // 2 - 1, None, :], g[..., -1:, :]
-    q, reading, writing = q * (fade := (g - middle).exp()), k * fade, (k * (middle - g).exp()).mT
+    middle = g[..., CHUNK // 2 - 1, None, :]
+    last = g[..., -1:, :]
+    q = q * (fade := (g - middle).exp())
+    reading = k * fade
+    writing = (k * (middle - g).exp()).mT
     overlap = (reading @ writing).tril(-1) * beta
     mix = torch.linalg.solve_triangular(overlap, torch.eye(CHUNK), upper=False, unitriangular=True) * beta.mT
     scores = (q @ writing).tril()

@@ -9,7 +9,9 @@ from ling_edge.chat.messages import functions
 from ling_edge.chat.schemas import Schema, alternatives, constants, is_plain_text, listed, properties
 from ling_edge.chat.template import Tool
 
-OPEN, CLOSE, FIRST_KEY = "<tool_call>", "</tool_call>", "<arg_key>"
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
+FIRST_KEY = "<arg_key>"
 HEADING = re.compile(r"\s*+([^\s<\\{]*+)(?:\s|\\n?)*+")  # the name; the model sometimes spells a line break
 _KEY = re.compile(r"<arg_key>([^<]*+)</arg_key>(?:\s|\\n)*+<arg_value>")
 _VALUE_END = "</arg_value>"
@@ -38,13 +40,17 @@ def parse_call(text: str, tools: Sequence[Tool]) -> dict[str, Any]:
 
 def _arguments(text: str) -> Iterator[tuple[str, str]]:
     """A value runs to the last closing tag before the next key, so it may hold markers of its own."""
-    key, start, searched = None, 0, 0
+    key = None
+    start = 0
+    searched = 0
     for found in _KEY.finditer(text):
-        end, searched = text.rfind(_VALUE_END, searched, found.start()), found.end()
+        end = text.rfind(_VALUE_END, searched, found.start())
+        searched = found.end()
         if key is not None and end >= 0:
             yield key, text[start:end]
         if key is None or end >= 0:
-            key, start = found[1].strip(), found.end()
+            key = found[1].strip()
+            start = found.end()
     if key is not None:
         end = text.rfind(_VALUE_END, start)
         yield key, text[start:end] if end >= 0 else text[start:].rstrip().removesuffix(CLOSE).rstrip("\n")

@@ -25,7 +25,8 @@ _COMMON_RULES = (
 
 class GrammarGuide:
     def __init__(self, matcher: LLMatcher, subject: str) -> None:
-        self._matcher, self._subject = matcher, subject
+        self._matcher = matcher
+        self._subject = subject
         self._check()
 
     def forbidden(self) -> Tensor:
@@ -45,7 +46,8 @@ class GrammarGuide:
 
 class Grammars:
     def __init__(self, files: ChatFiles, vocabulary: int) -> None:
-        self._files, self._vocabulary = files, vocabulary
+        self._files = files
+        self._vocabulary = vocabulary
 
     @cached_property
     def tokenizer(self) -> LLTokenizer:
@@ -55,7 +57,8 @@ class Grammars:
         self, think: bool, schema: Schema | None, callable_: Mapping[str, Schema], must_call: bool
     ) -> GrammarGuide:
         """For a reply that calls some of those functions or, unless it must, is text or JSON of the schema."""
-        rules, answers = [*_COMMON_RULES], []
+        rules = [*_COMMON_RULES]
+        answers = []
         if callable_:
             rules += [rule for n, function in enumerate(callable_.values()) for rule in _call_rules(f"f{n}", function)]
             rules.append(f"call: <tool_call> ({' | '.join(f'f{n}' for n in range(len(callable_)))}) </tool_call>")
@@ -81,7 +84,9 @@ def _literal(text: str) -> str:
 
 def _call_rules(rule: str, function: Schema) -> list[str]:
     """Only a strict tool's arguments are held to their schema, and they come in its order."""
-    root, rules, forms = function.get("parameters") or {}, list[str](), []
+    root = function.get("parameters") or {}
+    rules = list[str]()
+    forms = []
     if not function.get("strict"):
         return [f"{rule}: {_literal(function['name'])} NL? ({_argument('TEXT', 'text')})*"]
     for whole in alternatives(root, root):

@@ -33,7 +33,8 @@ def _message(number: int, message: Any) -> Message:
         raise LingEdgeError(f"Message {number} must be a dict whose role is one of {', '.join(_ROLES)}.")
     if role != "assistant" and "content" not in message:
         raise LingEdgeError(f'Message {number} has no "content". Put its text there.')
-    content, thoughts = message.get("content"), []
+    content = message.get("content")
+    thoughts = []
     if role == "tool" and isinstance(content, Mapping):
         content = json.dumps(content, ensure_ascii=False)
     elif isinstance(content, list):

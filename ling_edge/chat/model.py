@@ -12,7 +12,7 @@ from ling_edge.chat.files import ChatFiles
 from ling_edge.chat.messages import functions
 from ling_edge.chat.reply import Delta, Reply, ReplyReader, StopStrings, read_plain
 from ling_edge.chat.template import Message, Tool
-from ling_edge.engine.decoder import Watch
+from ling_edge.engine.decoder import LogitsCallback
 from ling_edge.engine.engine import Engine, Extras, Usage
 from ling_edge.engine.sampling import Guide
 from ling_edge.errors import LingEdgeError
@@ -43,8 +43,8 @@ class Hooks(NamedTuple):
     """How a server follows a generation."""
 
     check: Callable[[], object] = tuple  # called before each chunk of the prompt and each token; it may raise
-    watch: Watch | None = None
-    watch_prompt: bool = False
+    on_logits: LogitsCallback | None = None
+    prompt_logits: bool = False
 
 
 _NO_HOOKS = Hooks()
@@ -54,7 +54,8 @@ class ReplyStream:
     """Iterate over it for the deltas. `reply` holds what has arrived so far."""
 
     def __init__(self, reply: Reply, deltas: Iterator[Delta]) -> None:
-        self.reply, self._deltas = reply, deltas
+        self.reply = reply
+        self._deltas = deltas
 
     def __iter__(self) -> Iterator[Delta]:
         return self._deltas
@@ -64,8 +65,11 @@ class Model:
     """It runs one generation at a time, from one thread. Any thread may ask for a stream, which checks its input."""
 
     def __init__(self, folder: ModelFolder, files: ChatFiles, engine: Engine) -> None:
-        self.folder, self.files, self.engine = folder, files, engine
-        self.device, self.context = engine.model.backend.device.type, engine.context
+        self.folder = folder
+        self.files = files
+        self.engine = engine
+        self.device = engine.model.backend.device.type
+        self.context = engine.context
         engine.sampler.bias[files.vocabulary.size :] = -torch.inf  # the head has rows that no token stands for
 
     @cached_property
@@ -99,7 +103,8 @@ class Model:
         hooks: Hooks = _NO_HOOKS,
         **options: Unpack[Options],
     ) -> ReplyStream:
-        tokens, reply = self.encode(prompt) if isinstance(prompt, str) else prompt, Reply()
+        tokens = self.encode(prompt) if isinstance(prompt, str) else prompt
+        reply = Reply()
         pieces = self._pieces(tokens, reply.usage, options, hooks, no_progress, None)
         return ReplyStream(reply, read_plain(reply, pieces, StopStrings(stop)))
 
@@ -118,7 +123,8 @@ class Model:
         **options: Unpack[Options],
     ) -> ReplyStream:
         """Answers a conversation, or a single user message, piece by piece."""
-        prompt, reply = self.files.encode_conversation(messages, tools, think), Reply()
+        prompt = self.files.encode_conversation(messages, tools, think)
+        reply = Reply()
         offered, must_call = _offered(tools, tool_choice)
         guide = None
         if schema is not None or must_call or any(function.get("strict") for function in offered.values()):
@@ -145,9 +151,10 @@ class Model:
         progress: Progress,
         guide: Guide | None,
     ) -> Iterator[str]:
-        ids, sampling = self.engine.checked(prompt, room=1), self.files.sampling.updated(**options)
+        ids = self.engine.checked(prompt, room=1)
+        sampling = self.files.sampling.updated(**options)
         self.engine.sampler.check(sampling)
-        extras = Extras(self.files.boundaries(ids), guide, hooks.watch, hooks.watch_prompt)
+        extras = Extras(self.files.boundaries(ids), guide, hooks.on_logits, hooks.prompt_logits)
 
         def report(stage: str, done: int, total: int) -> None:
             hooks.check()

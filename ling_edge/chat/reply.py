@@ -55,12 +55,15 @@ class StopStrings:
     """Holds back text that may turn out to begin one."""
 
     def __init__(self, strings: str | Sequence[str]) -> None:
-        self._strings, self._held, self.met = [strings] if isinstance(strings, str) else list(strings), "", False
+        self._strings = [strings] if isinstance(strings, str) else list(strings)
+        self._held = ""
+        self.met = False
         if not all(isinstance(string, str) and 0 < len(string) <= 1000 for string in self._strings):
             raise LingEdgeError("Each stop string must be text of 1 to 1,000 characters.")
 
     def take(self, text: str, last: bool = False) -> str:
-        text, self._held = "" if self.met else self._held + text, ""
+        text = "" if self.met else self._held + text
+        self._held = ""
         # The one that is complete first, so that it does not matter how the text was split.
         found = [(start + len(each), start) for each in self._strings if (start := text.find(each)) >= 0]
         if found:
@@ -96,10 +99,16 @@ class ReplyReader:
         stop: str | Sequence[str] = (),
         one_call: bool = False,
     ) -> None:
-        self._reply, self._tools, self._stops, self._one_call = reply, tools, StopStrings(stop), one_call
+        self._reply = reply
+        self._tools = tools
+        self._stops = StopStrings(stop)
+        self._one_call = one_call
         # The prompt has already opened the reasoning. A call may begin before it is closed.
         self._section: Literal["reasoning", "content", "call"] = "reasoning" if thinking else "content"
-        self._call, self._breaks, self._opening, self._ended = "", "", True, False
+        self._call = ""
+        self._breaks = ""
+        self._opening = True
+        self._ended = False
 
     def read(self, pieces: Iterable[str]) -> Iterator[Delta]:
         yield from self._split(pieces)
@@ -108,7 +117,10 @@ class ReplyReader:
             self._reply.tool_calls.append(calls.parse_call(self._call, self._tools))
         if self._section == "reasoning" and by_itself:
             # The turn ended with its reasoning still open, so that was the answer.
-            self._section, self._breaks, answer, self._reply.reasoning = "content", "", self._reply.reasoning, ""
+            self._section = "content"
+            self._breaks = ""
+            answer = self._reply.reasoning
+            self._reply.reasoning = ""
             yield from self._take(answer)
         closing = self._breaks if self._section == "content" and not self._reply.tool_calls else ""
         yield from self._add("content", self._stops.take(closing, last=True))
@@ -120,7 +132,8 @@ class ReplyReader:
         for piece in chain(pieces, [None]):
             held += piece or ""
             while found := re.search("|".join(map(re.escape, self._markers())), held):
-                marker, rest = found[0], held[found.end() :]
+                marker = found[0]
+                rest = held[found.end() :]
                 opens = marker != calls.OPEN or self._opens_call(rest, last=piece is None)
                 yield from self._take(held[: found.end() if opens is False else found.start()])
                 held = marker + rest if opens is None else rest
@@ -166,14 +179,17 @@ class ReplyReader:
             if marker == calls.CLOSE:
                 self._reply.tool_calls.append(calls.parse_call(self._call, self._tools))
                 self._ended = self._one_call
-            self._section, self._call, self._opening = "call" if marker == calls.OPEN else "content", "", True
+            self._section = "call" if marker == calls.OPEN else "content"
+            self._call = ""
+            self._opening = True
             self._breaks = "\n" if self._reply.content else ""
 
     def _take(self, text: str) -> Iterator[Delta]:
         if self._section == "call":
             self._call += text
         elif text := text.lstrip("\n") if self._opening else text:
-            text, self._opening = self._breaks + text, False
+            text = self._breaks + text
+            self._opening = False
             shown = text.rstrip("\n")
             self._breaks = text[len(shown) :]
             yield from self._add(self._section, self._stops.take(shown) if self._section == "content" else shown)

@@ -16,14 +16,16 @@ def alternatives(schema: Any, root: Schema, seen: set[int] | None = None) -> Ite
     if id(schema) in seen:
         return
     seen.add(id(schema))
-    branches, own = [*listed(schema, "anyOf"), *listed(schema, "oneOf")], _without(schema, *_BRANCHING)
+    branches = [*listed(schema, "anyOf"), *listed(schema, "oneOf")]
+    own = _without(schema, *_BRANCHING)
     if isinstance(reference := schema.get("$ref"), str):
         target: Any = root
         for key in reference.split("/")[1:]:
             target = target.get(key) if isinstance(target, Mapping) else None
         branches = [target]
     elif not branches and len(listed(schema, "allOf")) == 1:
-        branches, own = listed(schema, "allOf"), _without(own, "allOf")
+        branches = listed(schema, "allOf")
+        own = _without(own, "allOf")
     found = (
         [own | dict(each) for branch in branches for each in alternatives(branch, root, seen)] if branches else [own]
     )

@@ -11,7 +11,8 @@ from ling_edge.format.integrity import refuse_pointer
 # A lone surrogate cannot occur in valid text, so it can mark what follows as typed by someone, not by the template.
 _AS_TEXT = "\ud800"
 # These tags are not special, so the tokenizer finds them in any text that is not cut inside them.
-_CUT, _RESULT_TAGS = "\ud801", re.compile("<(?=/?tool_response>)")
+_CUT = "\ud801"
+_RESULT_TAGS = re.compile("<(?=/?tool_response>)")
 
 
 class Vocabulary:
@@ -38,7 +39,8 @@ class Vocabulary:
         return _RESULT_TAGS.sub(f"<{_CUT}", self._markers.sub(lambda match: _AS_TEXT + match[0], text))
 
     def encode(self, text: str) -> list[int]:
-        pieces, tokens = self._markers.split(text), []
+        pieces = self._markers.split(text)
+        tokens = []
         plain = [require_unicode(piece.replace(_AS_TEXT, "")) for piece in pieces[::2]]
         # Unlike `encode`, this lets other threads run meanwhile.
         encodings = self.tokenizer.encode_batch_fast(plain, add_special_tokens=False)

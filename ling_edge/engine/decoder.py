@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ling_edge.engine.drafts import Draft, Drafter
 from ling_edge.engine.passes import Passes, Scored
 from ling_edge.engine.sampling import Sampler
+from ling_edge.engine.speculation import Draft, Drafter
 from ling_edge.errors import LingEdgeError
 from ling_edge.kernels.interface import streams
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 
-Watch = Callable[[Tensor, Sequence[int]], None]
+LogitsCallback = Callable[[Tensor, Sequence[int]], None]
 """Is shown logits [T, vocabulary], valid only during the call, and the token that followed each row."""
 
 
@@ -26,43 +26,51 @@ class NotFinite(LingEdgeError):
 
 class Decoder:
     def __init__(self, model: Ling, state: State, sampler: Sampler) -> None:
-        self._model, self._state, self._sampler = model, state, sampler
+        self._model = model
+        self._state = state
+        self._sampler = sampler
         self.passes = Passes(model, state, sampler)
         self.drafter: Drafter | None = Drafter(mtp=model.mtp is not None)
         self.text = array("i")  # the live sequence
-        self.held: int | None = 0  # how much of it the state has taken in; None during a pass, or after a broken one
+        self.cached_length: int | None = (
+            0  # how much of it the state has taken in; None during a pass, or after a broken one
+        )
         self.drafted = self.accepted = 0
-        self._owed: tuple[Scored, int] | None = None
+        self._pending_commit: tuple[Scored, int] | None = None
 
     @property
     def runs_ahead(self) -> bool:
         return self.passes.tokens.is_cuda and not self._model.needs_host
 
-    def tokens(self, stream: Tensor, count: int, watch: Watch | None = None) -> Iterator[int]:
+    def tokens(self, hidden_states: Tensor, count: int, on_logits: LogitsCallback | None = None) -> Iterator[int]:
         """Adds up to `count` to the text, all of which the state holds. `stream` is its last token's."""
-        end, self.drafted, self.accepted = len(self.text) + count, 0, 0
-        logits = self.passes.logits(stream, exact=bool(watch) or self._sampler.reshapes)
+        end = len(self.text) + count
+        self.drafted = 0
+        self.accepted = 0
+        logits = self.passes.logits(hidden_states, exact=bool(on_logits) or self._sampler.reshapes)
         if self.drafter:
             self.drafter.start(self.text)
         self._append(self.passes.draw(logits[0], len(self.text)))
-        if watch:
-            watch(logits, self.text[-1:])
+        if on_logits:
+            on_logits(logits, self.text[-1:])
         yield self.text[-1]
         while len(self.text) < end:
             self.settle()
             draft = self._propose(end)
-            if self.runs_ahead and not (draft.size or watch or self._sampler.steered):
+            if self.runs_ahead and not (draft.size or on_logits or self._sampler.steered):
                 yield from self._ahead(end)
             else:
-                yield from self._checked(draft, watch)
+                yield from self._checked(draft, on_logits)
 
     def settle(self) -> None:
         """Commits as much of the last draft as was used."""
-        owed, self._owed = self._owed, None
-        if owed:
-            held, self.held = self.held, None
-            self.passes.commit(*owed)
-            self.held = held
+        pending = self._pending_commit
+        self._pending_commit = None
+        if pending:
+            cached_length = self.cached_length
+            self.cached_length = None
+            self.passes.commit(*pending)
+            self.cached_length = cached_length
 
     def _propose(self, end: int) -> Draft:
         return self.drafter.propose(end - len(self.text) - 1) if self.drafter else Draft()
@@ -75,12 +83,15 @@ class Decoder:
         if self.drafter:
             self.drafter.observe(self.text)
 
-    def _checked(self, draft: Draft, watch: Watch | None) -> Iterator[int]:
-        passes, start, self.held = self.passes, len(self.text) - 1, None
+    def _checked(self, draft: Draft, on_logits: LogitsCallback | None) -> Iterator[int]:
+        passes = self.passes
+        start = len(self.text) - 1
+        self.cached_length = None
         self._state.reserve(len(self.text) + draft.size)
-        started, recordings = time.perf_counter(), passes.recordings
+        started = time.perf_counter()
+        recordings = passes.recordings
         guesses = draft.tokens or (passes.guess(self.text[-1], draft.size) if draft.size else ())
-        exact = bool(watch or self._sampler.reshapes or (guesses and self._sampler.steered))
+        exact = bool(on_logits or self._sampler.reshapes or (guesses and self._sampler.steered))
         scored = passes.score([self.text[-1], *guesses], exact)
         self.drafted += draft.size
         for row in range(1 + draft.size):
@@ -88,9 +99,10 @@ class Decoder:
             self._append(token)
             if not row and self.drafter and recordings == passes.recordings:
                 self.drafter.time(draft, time.perf_counter() - started)
-            if watch:
-                watch(scored.logits[row : row + 1], [token])
-            self._owed, self.held = (scored, row + 1) if guesses else None, start + row + 1
+            if on_logits:
+                on_logits(scored.logits[row : row + 1], [token])
+            self._pending_commit = (scored, row + 1) if guesses else None
+            self.cached_length = start + row + 1
             yield token
             if row == draft.size or token != guesses[row]:
                 break
@@ -100,7 +112,8 @@ class Decoder:
 
     def _ahead(self, end: int) -> Iterator[int]:
         """Each step is queued before the last one's token is read, so the GPU never waits. A good draft ends that."""
-        token, arrived = self.passes.tokens[:1], 0.0
+        token = self.passes.tokens[:1]
+        arrived = 0.0
         token.fill_(self.text[-1])
         queued = self._queue_step(token)
         while True:
@@ -109,7 +122,7 @@ class Decoder:
             self._append(int(queued[0]))
             if self.drafter and arrived:
                 self.drafter.time(Draft(), time.perf_counter() - arrived)
-            self.held, arrived = len(self.text) - (following is None), time.perf_counter()
+            self.cached_length, arrived = len(self.text) - (following is None), time.perf_counter()
             yield self.text[-1]
             if following is None:
                 return
@@ -117,10 +130,11 @@ class Decoder:
 
     def _queue_step(self, token: Tensor) -> tuple[Tensor, "torch.cuda.Event"]:
         """Where the drawn token will arrive, and the event that says it has."""
-        self.held = None
+        self.cached_length = None
         self._state.reserve(len(self.text) + 1)
         self.passes.replay_step()
-        outbox, event = torch.empty(1, dtype=torch.int64, pin_memory=token.is_cuda), streams(token.device).Event()
+        outbox = torch.empty(1, dtype=torch.int64, pin_memory=token.is_cuda)
+        event = streams(token.device).Event()
         outbox.copy_(token, non_blocking=True)
         event.record()
         return outbox, event

@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ling_edge.engine.decoder import Decoder, NotFinite, Watch
+from ling_edge.engine.decoder import Decoder, LogitsCallback, NotFinite
 from ling_edge.engine.prefill import Prefiller
+from ling_edge.engine.prefix_cache import Tokens
 from ling_edge.engine.sampling import Guide, Sampler, Sampling
-from ling_edge.engine.snapshots import Tokens
 from ling_edge.errors import LingEdgeError
 from ling_edge.kernels.interface import DECODE_TOKENS, LOGIT_ROWS
 from ling_edge.model.ling import Ling
@@ -53,8 +53,8 @@ class Usage:
 class Extras(NamedTuple):
     boundaries: Collection[int] = ()  # where the prompt's messages begin
     guide: Guide | None = None
-    watch: Watch | None = None
-    watch_prompt: bool = False  # then none of it can be reused
+    on_logits: LogitsCallback | None = None
+    prompt_logits: bool = False  # then none of it can be reused
 
 
 _PLAIN = Extras()
@@ -63,7 +63,9 @@ _PLAIN = Extras()
 class Engine:
     def __init__(self, model: Ling, context: int | None = None, prefill_chunk: int | None = None) -> None:
         """On a GPU the whole context is allocated now. On the CPU it grows with the sequence."""
-        backend, self.model, self.context = model.backend, model, context or model.architecture.context
+        backend = model.backend
+        self.model = model
+        self.context = context or model.architecture.context
         self.architecture = model.architecture.stretched_to(self.context)
         capacity = 1 if backend.device.type == "cpu" else self.context
         self.state = State(self.architecture, backend, capacity, mtp=model.mtp is not None)
@@ -77,7 +79,7 @@ class Engine:
         """Compiles a GPU's kernels now, so that the first reply neither stalls nor is timed with that."""
         x = self.model.embed([0] * (DECODE_TOKENS + 1)).to(self.model.backend.device)
         self.model.forward(x, self.state, advance=False)
-        self.decoder.held = None
+        self.decoder.cached_length = None
         self.decoder.passes.replay_step()
         if self.model.mtp:
             self.decoder.passes.guess(0, 1)
@@ -91,17 +93,21 @@ class Engine:
         progress: Progress = no_progress,
         extras: Extras = _PLAIN,
     ) -> Generator[int, None, None]:
-        tokens, decoder = np.array(self.checked(prompt, room=1), np.int32), self.decoder
+        tokens = np.array(self.checked(prompt, room=1), np.int32)
+        decoder = self.decoder
         limit = min(sampling.max_tokens, self.context - len(tokens))
         self._owner, usage.prompt_tokens, started = usage, len(tokens), time.perf_counter()
         try:
             for step, token in enumerate(self._tokens(tokens, sampling, limit, usage, progress, extras)):
                 now = time.perf_counter()
-                usage.drafted_tokens, usage.accepted_tokens = decoder.drafted, decoder.accepted
+                usage.drafted_tokens = decoder.drafted
+                usage.accepted_tokens = decoder.accepted
                 if step:
-                    usage.decode_steps, usage.decode_seconds = step, now - started
+                    usage.decode_steps = step
+                    usage.decode_seconds = now - started
                 else:
-                    usage.prefill_seconds, started = now - started, now
+                    usage.prefill_seconds = now - started
+                    started = now
                 usage.new_tokens += token not in stops
                 usage.finish = "stop" if token in stops else "length" if usage.new_tokens == limit else None
                 if usage.finish != "stop":
@@ -122,11 +128,11 @@ class Engine:
         self, prompt: Tokens, sampling: Sampling, limit: int, usage: Usage, progress: Progress, extras: Extras
     ) -> Iterator[int]:
         self.decoder.settle()
-        usage.cached_tokens = self.prefiller.resume(prompt[:0] if extras.watch_prompt else prompt)
-        watch = extras.watch if extras.watch_prompt else None
-        stream = self.prefiller.read(prompt, usage.cached_tokens, extras.boundaries, progress, watch)
+        usage.cached_tokens = self.prefiller.resume(prompt[:0] if extras.prompt_logits else prompt)
+        on_logits = extras.on_logits if extras.prompt_logits else None
+        hidden_states = self.prefiller.read(prompt, usage.cached_tokens, extras.boundaries, progress, on_logits)
         self.sampler.prepare(sampling, self.decoder.text, limit, extras.guide)
-        tokens = self.decoder.tokens(stream, limit, extras.watch)
+        tokens = self.decoder.tokens(hidden_states, limit, extras.on_logits)
         try:
             return chain([next(tokens)], tokens)
         except NotFinite:
@@ -137,16 +143,19 @@ class Engine:
 
     def logits(self, tokens: Iterable[int]) -> Iterator[Tensor]:
         """The scores after each token of a fresh sequence, `LOGIT_ROWS` rows at a time."""
-        model, tokens, size = self.model, self.checked(tokens, room=0), self.prefiller.chunk
+        model = self.model
+        tokens = self.checked(tokens, room=0)
+        size = self.prefiller.chunk
         state = State(self.architecture, model.backend, len(tokens))
         chunks = (model.embed(tokens[start : start + size]) for start in range(0, len(tokens), size))
-        streams = (model.forward(chunk.to(model.backend.device), state) for chunk in chunks)
-        return (model.logits(rows) for stream in streams for rows in stream.split(LOGIT_ROWS))
+        hidden_parts = (model.forward(chunk.to(model.backend.device), state) for chunk in chunks)
+        return (model.logits(rows) for hidden_states in hidden_parts for rows in hidden_states.split(LOGIT_ROWS))
 
     def checked(self, tokens: Iterable[int], room: int) -> list[int]:
         """Any thread may ask this."""
         try:
-            ids, architecture = list(map(operator.index, tokens)), self.model.architecture
+            ids = list(map(operator.index, tokens))
+            architecture = self.model.architecture
         except TypeError:
             raise LingEdgeError(
                 "Token ids must be a flat list of whole numbers. `encode` makes one from text."

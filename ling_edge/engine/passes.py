@@ -26,7 +26,10 @@ class Scored(NamedTuple):
 
 class Passes:
     def __init__(self, model: Ling, state: State, sampler: Sampler) -> None:
-        self._model, self._state, self._sampler, device = model, state, sampler, model.backend.device
+        self._model = model
+        self._state = state
+        self._sampler = sampler
+        device = model.backend.device
         self.tokens = torch.zeros(DECODE_TOKENS, dtype=torch.int64, device=device)  # the inputs
         self._positions = torch.zeros(DECODE_TOKENS, 4, dtype=torch.int32, device=device)[:, :1]  # 16 bytes apart
         self._offsets = torch.arange(1, DECODE_TOKENS + 1, dtype=torch.int32, device=device)[:, None]
@@ -37,22 +40,24 @@ class Passes:
     def step(self, advance: bool = True) -> None:
         """From the first of `tokens` to the one that is drawn after it, which takes its place."""
         logits = self._score(1, advance, exact=False)
-        drawn = self._model.backend.draw(logits[0], self._sampler.how, self._state.position)
+        drawn = self._model.backend.draw(logits[0], self._sampler.buffers, self._state.position)
         if advance:
             self._model.backend.enqueue(partial(self.tokens[:1].copy_, drawn))
 
     def replay_step(self) -> None:
-        self._run(("step", self._sampler.how.width), self.step, partial(self.step, advance=False))
+        self._run(("step", self._sampler.buffers.width), self.step, partial(self.step, advance=False))
 
     def score(self, tokens: Sequence[int], exact: bool) -> Scored:
         """One token advances the state. Several wait for `commit`. Without `exact`, it draws as well."""
-        exact = exact or self._sampler.how.width > LEAST_DRAW_WIDTH  # rather than a recording for each width
-        count, key = len(tokens), ("score", len(tokens), exact)
+        exact = exact or self._sampler.buffers.width > LEAST_DRAW_WIDTH  # rather than a recording for each width
+        count = len(tokens)
+        key = ("score", len(tokens), exact)
         self.tokens[:count] = torch.tensor(tokens)
 
         def work(advance: bool) -> Scored:
             self._place_draws()
-            logits, draw = self._score(count, advance, exact), partial(self._model.backend.draw, how=self._sampler.how)
+            logits = self._score(count, advance, exact)
+            draw = partial(self._model.backend.draw, buffers=self._sampler.buffers)
             drawn = [] if exact else [draw(row, position=self._positions[n]) for n, row in enumerate(logits)]
             return Scored(logits, drawn, dict(self._state.uncommitted), key)
 
@@ -62,34 +67,42 @@ class Passes:
         self._state.uncommitted = dict(scored.uncommitted)
         self._run(("commit", scored.key, count), partial(self._model.commit, self._state, count))
 
-    def logits(self, stream: Tensor, exact: bool) -> Tensor:
+    def logits(self, hidden_states: Tensor, exact: bool) -> Tensor:
         """Without `exact`, they serve only a draw under the sampler's present bias."""
         model = self._model
-        return model.logits(stream) if exact else model.backend.score(stream, model.head, model.norm, self._sampler.how)
+        return (
+            model.logits(hidden_states)
+            if exact
+            else model.backend.score(hidden_states, model.head, model.norm, self._sampler.buffers)
+        )
 
     def draw(self, logits: Tensor, position: int) -> int:
         return int(
             self._model.backend.draw(
-                self._sampler.reshaped(logits), self._sampler.how, self._positions[0].fill_(position)
+                self._sampler.reshaped(logits), self._sampler.buffers, self._positions[0].fill_(position)
             )
         )
 
     def guess(self, last: int, count: int) -> list[int]:
         """The MTP layer's tokens after `last`, drawn with the random numbers that the model's own will be."""
-        model, state, how = self._model, self._state, self._sampler.how
+        model = self._model
+        state = self._state
+        buffers = self._sampler.buffers
 
         def work() -> None:
             assert model.mtp
             self._place_draws()
-            stream = None
+            hidden_states = None
             for depth in range(count):
-                stream = model.mtp.guess(model.embed_on_device(self.tokens[depth : depth + 1]), stream, state, depth)
-                logits = model.backend.score(stream, model.head, model.mtp.norm, how)
-                drawn = model.backend.draw(logits[0], how, self._positions[depth])
+                hidden_states = model.mtp.guess(
+                    model.embed_on_device(self.tokens[depth : depth + 1]), hidden_states, state, depth
+                )
+                logits = model.backend.score(hidden_states, model.head, model.mtp.norm, buffers)
+                drawn = model.backend.draw(logits[0], buffers, self._positions[depth])
                 model.backend.enqueue(partial(self.tokens[depth + 1 : depth + 2].copy_, drawn))
 
         self.tokens[0] = last
-        self._run(("guess", count, how.width), work, work)
+        self._run(("guess", count, buffers.width), work, work)
         return [max(token, 0) for token in self.tokens[1 : count + 1].tolist()]
 
     def _place_draws(self) -> None:
@@ -97,15 +110,16 @@ class Passes:
 
     def _score(self, count: int, advance: bool, exact: bool) -> Tensor:
         model = self._model
-        stream = model.forward(model.embed_on_device(self.tokens[:count]), self._state, advance)
-        return self.logits(stream, exact)
+        hidden_states = model.forward(model.embed_on_device(self.tokens[:count]), self._state, advance)
+        return self.logits(hidden_states, exact)
 
     def _run(self, key: Hashable, work: Callable[[], Result], rehearse: Callable[[], object] = tuple) -> Result:
         """`rehearse` launches the same kernels without changing the state: a GPU cannot compile as it records."""
         if self._model.needs_host:
             return work()
         if self._moves != self._state.moves:
-            self._recorded, self._moves = {}, self._state.moves
+            self._recorded = {}
+            self._moves = self._state.moves
         self._model.settle()
         if key not in self._recorded:
             if self.tokens.is_cuda:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ling_edge.errors import LingEdgeError
-from ling_edge.kernels.interface import LEAST_DRAW_WIDTH, Draw
+from ling_edge.kernels.interface import LEAST_DRAW_WIDTH, SamplingBuffers
 
 _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "temperature": (Real, lambda value: 0 <= value < math.inf, "0 or more"),
@@ -72,7 +72,7 @@ class Sampler:
     def __init__(self, vocabulary: int, context: int, device: torch.device) -> None:
         self.bias = torch.zeros(vocabulary, device=device)  # under that of every generation
         settings, uniforms = (torch.zeros(size, dtype=torch.float64, device=device) for size in (3, context + 1))
-        self.how = Draw(self.bias.clone(), settings, uniforms, 0)
+        self.buffers = SamplingBuffers(self.bias.clone(), settings, uniforms, 0)
         self.prepare(Sampling(), (), 0)
 
     def check(self, settings: Sampling) -> None:
@@ -85,9 +85,11 @@ class Sampler:
         top_k = min(settings.top_k or len(self.bias), len(self.bias)) if settings.temperature else 1
         # Each width needs its own graphs, so there are few.
         width = next((width for width in (LEAST_DRAW_WIDTH, 128, 1024) if top_k <= width), len(self.bias))
-        self.how = how = self.how._replace(width=min(width, len(self.bias)))
-        how.settings.copy_(torch.from_numpy(np.array([settings.temperature or 1, settings.top_p, top_k], np.float64)))
-        how.uniforms[len(prompt) : len(prompt) + count] = torch.from_numpy(
+        self.buffers = buffers = self.buffers._replace(width=min(width, len(self.bias)))
+        buffers.settings.copy_(
+            torch.from_numpy(np.array([settings.temperature or 1, settings.top_p, top_k], np.float64))
+        )
+        buffers.uniforms[len(prompt) : len(prompt) + count] = torch.from_numpy(
             np.random.default_rng(settings.seed).random(count)
         )
         self._settings, self._guide, self._drawn = settings, guide, set[int]()
@@ -103,11 +105,12 @@ class Sampler:
     def reshaped(self, logits: Tensor) -> Tensor:
         if not self.reshapes:
             return logits
-        settings, penalty = self._settings, self._settings.repetition_penalty
+        settings = self._settings
+        penalty = self._settings.repetition_penalty
         logits = torch.where(self._seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
         if not settings.min_p:
             return logits
-        scores = logits + self.how.bias
+        scores = logits + self.buffers.bias
         return logits.masked_fill(scores < scores.max() + settings.temperature * math.log(settings.min_p), -torch.inf)
 
     def accept(self, token: int) -> None:
@@ -122,6 +125,6 @@ class Sampler:
             self._mask()
 
     def _mask(self) -> None:
-        self.how.bias.copy_(self._unmasked)
+        self.buffers.bias.copy_(self._unmasked)
         if self._guide:
-            self.how.bias.masked_fill_(self._guide.forbidden().to(self.bias.device), -torch.inf)
+            self.buffers.bias.masked_fill_(self._guide.forbidden().to(self.bias.device), -torch.inf)

@@ -106,7 +106,8 @@ class Architecture:
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Architecture":
         _require_ling3(config)
-        rope, context = _rope_settings(config), _count(config, "max_position_embeddings", "model_max_length")
+        rope = _rope_settings(config)
+        context = _count(config, "max_position_embeddings", "model_max_length")
         yarn = _yarn({"original_max_position_embeddings": context} | rope)
         architecture = cls(
             vocabulary=_count(config, "vocab_size"),

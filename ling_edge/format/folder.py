@@ -56,7 +56,8 @@ class ModelFolder(Weights):
             raise LingEdgeError(f"{file} is missing or truncated ({error}). {_REMEDY}") from None
         for stored in contents:
             # Kernels trust these shapes and do no bounds checks.
-            tensor, scheme = tensors.get(stored.name), self.schemes.get(stored.name)
+            tensor = tensors.get(stored.name)
+            scheme = self.schemes.get(stored.name)
             readable = stored.kind is Kind.EXPERTS or scheme in (None, *DENSE_SCHEMES)
             if tensor is None or not readable or (tensor.dtype, tensor.shape) != stored.on_disk(scheme):
                 raise LingEdgeError(f"{stored.name} in {file} is missing or does not match config.json. {_REMEDY}")

@@ -19,7 +19,8 @@ class Yarn(NamedTuple):
 
 def rotation_table(capacity: int, theta: float, yarn: Yarn | None = None) -> Tensor:
     """[capacity, 32, 2]. Angles are float32 products, as in training: exact ones differ at long positions."""
-    periods, gain = theta ** (torch.arange(0, ROPE, 2, dtype=torch.float32) / ROPE), 1.0
+    periods = theta ** (torch.arange(0, ROPE, 2, dtype=torch.float32) / ROPE)
+    gain = 1.0
     frequencies = 1.0 / periods
     if yarn:
         fast, slow = (ROPE / 2 * math.log(yarn.trained / (2 * math.pi * turns), theta) for turns in yarn[2:4] if turns)

@@ -18,10 +18,13 @@ ROW_STEP = 4 * TILE  # rows are padded with zeros to what the widest CPU kernel 
 # ROTATED gives each 16 weights a byte that holds s and o, low nibble first. After a Hadamard transform, a weight is
 # its row's factor * (LEAST_STEP + s) * (code - (FIRST_ZERO + ZERO_STRIDE o) / ZERO_PARTS).
 HADAMARD = 16
-LEAST_STEP, FIRST_ZERO, ZERO_STRIDE, ZERO_PARTS = 8, 37, 3, 8
+LEAST_STEP = 8
+FIRST_ZERO = 37
+ZERO_STRIDE = 3
+ZERO_PARTS = 8
 
 
-class Side(NamedTuple):
+class ScaleMetadata(NamedTuple):
     """Numbers that lie beside the codes."""
 
     dtype: torch.dtype
@@ -36,35 +39,37 @@ class Scheme:
     name: str  # in manifests
     code: str  # for short
     bits: int
-    sides: tuple[Side, ...] = ()  # the scales come first
+    metadata: tuple[ScaleMetadata, ...] = ()  # the scales come first
     zero: int = 0  # integer codes are unsigned, and this one is their middle
 
     @property
     def group(self) -> int:
         """The columns that one entry of the first side covers."""
-        return self.sides[0].group or 0 if self.sides else 0
+        return self.metadata[0].group or 0 if self.metadata else 0
 
     def code_bytes(self, columns: int) -> int:
         """Of one tile."""
         return TILE * columns * self.bits // 8
 
-    def side_offset(self, side: int, columns: int) -> int:
-        return self.code_bytes(columns) + sum(earlier.tile_bytes(columns) for earlier in self.sides[:side])
+    def metadata_offset(self, field: int, columns: int) -> int:
+        return self.code_bytes(columns) + sum(earlier.tile_bytes(columns) for earlier in self.metadata[:field])
 
     def tile_bytes(self, columns: int) -> int:
-        return self.side_offset(len(self.sides), columns)
+        return self.metadata_offset(len(self.metadata), columns)
 
     def packed_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return (rows + -rows % ROW_STEP) // TILE, self.tile_bytes(columns)
 
 
-INT4 = Scheme("int4-g32-bfloat16", "int4", 4, (Side(torch.bfloat16, 32),), zero=8)
-INT8 = Scheme("int8-g128-bfloat16", "int8", 8, (Side(torch.bfloat16, 128),), zero=128)
-FP8 = Scheme("fp8-g128-float32", "fp8", 8, (Side(torch.float32, 128),))  # e4m3
+INT4 = Scheme("int4-g32-bfloat16", "int4", 4, (ScaleMetadata(torch.bfloat16, 32),), zero=8)
+INT8 = Scheme("int8-g128-bfloat16", "int8", 8, (ScaleMetadata(torch.bfloat16, 128),), zero=128)
+FP8 = Scheme("fp8-g128-float32", "fp8", 8, (ScaleMetadata(torch.float32, 128),))  # e4m3
 BF16 = Scheme("bf16", "bf16", 16)
 # Its bytes lie in pairs, as the kernels load them.
-ROTATED = Scheme("int4-rotated-g16", "int4-rotated", 4, (Side(torch.int16, 32), Side(torch.float32, None)), zero=8)
-SHIFTED = Scheme("int4-shifted-g128-bfloat16", "int4-shifted", 4, (Side(torch.bfloat16, 128),) * 2, zero=8)
+ROTATED = Scheme(
+    "int4-rotated-g16", "int4-rotated", 4, (ScaleMetadata(torch.int16, 32), ScaleMetadata(torch.float32, None)), zero=8
+)
+SHIFTED = Scheme("int4-shifted-g128-bfloat16", "int4-shifted", 4, (ScaleMetadata(torch.bfloat16, 128),) * 2, zero=8)
 DENSE_SCHEMES = (INT4, INT8, FP8, BF16)
 SCHEMES = (*DENSE_SCHEMES, ROTATED, SHIFTED)  # the last two are for routed experts alone
 BY_CODE = {scheme.code: scheme for scheme in SCHEMES}
@@ -78,7 +83,7 @@ class Matrix:
     columns: int
 
     @classmethod
-    def pack(cls, scheme: Scheme, codes: Tensor, *sides: Tensor) -> "Matrix":
+    def pack(cls, scheme: Scheme, codes: Tensor, *metadata: Tensor) -> "Matrix":
         """From codes [rows, columns], uint8 (bfloat16 for BF16), and each side [rows, columns / its group]."""
         rows, columns = codes.shape
         if scheme.bits == 4:
@@ -86,7 +91,7 @@ class Matrix:
             runs = codes.contiguous().view(torch.int32)
             codes = runs[:, 0::2] | runs[:, 1::2] << 4
         parts = [codes.contiguous().view(torch.int32)]
-        parts += [values.to(side.dtype) for values, side in zip(sides, scheme.sides, strict=True)]
+        parts += [values.to(field.dtype) for values, field in zip(metadata, scheme.metadata, strict=True)]
         return cls(torch.cat([_to_tiles(part) for part in parts], dim=1), scheme, rows, columns)
 
     def codes(self) -> Tensor:
@@ -95,31 +100,35 @@ class Matrix:
             words = torch.stack([words, words >> 4], dim=2).flatten(1) & 0x0F0F0F0F
         return words.view(torch.bfloat16 if self.scheme is BF16 else torch.uint8)
 
-    def sides(self) -> list[Tensor]:
+    def metadata(self) -> list[Tensor]:
         return [
-            self._part(self.scheme.side_offset(number, self.columns), side.tile_bytes(self.columns), side.dtype)
-            for number, side in enumerate(self.scheme.sides)
+            self._part(self.scheme.metadata_offset(number, self.columns), field.tile_bytes(self.columns), field.dtype)
+            for number, field in enumerate(self.scheme.metadata)
         ]
 
     def dequantize(self) -> Tensor:
-        return dequantize(self.scheme, self.codes(), *self.sides())
+        return dequantize(self.scheme, self.codes(), *self.metadata())
 
     def _part(self, start: int, size: int, dtype: torch.dtype) -> Tensor:
         tiles = self.tiles[:, start : start + size].contiguous().view(dtype)
         return tiles.unflatten(1, (-1, TILE)).transpose(1, 2).flatten(0, 1).contiguous()[: self.rows]
 
 
-def dequantize(scheme: Scheme, codes: Tensor, *sides: Tensor) -> Tensor:
+def dequantize(scheme: Scheme, codes: Tensor, *metadata: Tensor) -> Tensor:
     """The float32 weights [rows, columns] that unpacked codes and sides stand for."""
     if scheme is BF16:
         return codes.float()
     if scheme is ROTATED:
-        fields, groups = sides[0].view(torch.uint8)[..., None], codes.unflatten(1, (-1, HADAMARD))
+        fields = metadata[0].view(torch.uint8)[..., None]
+        groups = codes.unflatten(1, (-1, HADAMARD))
         values = (LEAST_STEP + (fields & 15)) * (groups - rotated_zero(fields >> 4))
-        return hadamard(values.flatten(1)) * sides[1]
+        return hadamard(values.flatten(1)) * metadata[1]
     values = codes.view(torch.float8_e4m3fn) if scheme is FP8 else codes
-    groups, scales = values.float().unflatten(1, (-1, scheme.group)), sides[0][..., None]
-    return (groups * scales - sides[1][..., None] if scheme is SHIFTED else (groups - scheme.zero) * scales).flatten(1)
+    groups = values.float().unflatten(1, (-1, scheme.group))
+    scales = metadata[0][..., None]
+    return (groups * scales - metadata[1][..., None] if scheme is SHIFTED else (groups - scheme.zero) * scales).flatten(
+        1
+    )
 
 
 def rotated_zero(offsets: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from ling_edge.format.tensors import stored_tensors
 class Weights:
     def __init__(self, architecture: Architecture, schemes: dict[str, Scheme]) -> None:
         """`tensors` starts empty."""
-        self.architecture, self.schemes = architecture, schemes
+        self.architecture = architecture
+        self.schemes = schemes
         self.stored = {stored.name: stored for stored in stored_tensors(architecture)}
         self.tensors: dict[str, Tensor] = {}
 

@@ -107,7 +107,7 @@ class LatentCache(NamedTuple):
     position: Tensor  # int32 [1]: where the first of the T tokens goes
 
 
-class Draw(NamedTuple):
+class SamplingBuffers(NamedTuple):
     """How to sample. It is all in buffers on the device, so that a recorded graph can."""
 
     bias: Tensor  # [vocabulary], added to the logits; minus infinity forbids a token
@@ -126,7 +126,7 @@ class Backend(Protocol):
     cache_dtype: torch.dtype
     prefill_chunk: int
 
-    def batch(self, work: Callable[[], Tensor], /) -> Tensor:
+    def defer(self, work: Callable[[], Tensor], /) -> Tensor:
         """The operations of `work` may be put off until it has returned."""
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
@@ -138,7 +138,7 @@ class Backend(Protocol):
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
         """[T, D]: the rows of a bf16 table in host memory, pinned for a GPU, that int64 [T] on the device name."""
 
-    def draw(self, logits: Tensor, how: Draw, position: Tensor) -> Tensor:
+    def draw(self, logits: Tensor, buffers: SamplingBuffers, position: Tensor) -> Tensor:
         """The int64 token [1] for `position` [1] from logits [vocabulary], or -1 if they are not finite."""
 
     def linear(
@@ -151,7 +151,7 @@ class Backend(Protocol):
     ) -> Tensor:
         """norm(x) through the rows of `matrix` and then those of `extra`, plus the residual."""
 
-    def score(self, x: Tensor, head: Matrix, norm: Norm, how: Draw) -> Tensor:
+    def score(self, x: Tensor, head: Matrix, norm: Norm, buffers: SamplingBuffers) -> Tensor:
         """As `linear`, but the logits of tokens that `how` cannot draw may be rough."""
 
     def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:

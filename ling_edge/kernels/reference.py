@@ -12,7 +12,6 @@ from ling_edge.kernels.interface import (
     ATTENTION_SCALE,
     CACHE_WIDTH,
     UNIT_EPSILON,
-    Draw,
     ExpertBank,
     KdaState,
     KdaWeights,
@@ -22,6 +21,7 @@ from ling_edge.kernels.interface import (
     Norm,
     Router,
     Routes,
+    SamplingBuffers,
 )
 
 
@@ -50,20 +50,21 @@ def log_decay(forget: Tensor, weights: KdaWeights) -> Tensor:
     return weights.decay_floor * torch.sigmoid(weights.decay_rate[:, None] * shifted)
 
 
-def candidates(logits: Tensor, how: Draw) -> tuple[Tensor, Tensor]:
+def candidates(logits: Tensor, buffers: SamplingBuffers) -> tuple[Tensor, Tensor]:
     """Tokens, likeliest first, and their weights: 0 where they are cut off, and NaN if any score is."""
-    scores, tokens = (logits + how.bias).topk(how.width)
-    (temperature, top_p, top_k), scores = how.settings, scores.double()
-    weights = ((scores - scores[0]) / temperature).exp() * (torch.arange(how.width, device=scores.device) < top_k)
+    scores, tokens = (logits + buffers.bias).topk(buffers.width)
+    temperature, top_p, top_k = buffers.settings
+    scores = scores.double()
+    weights = ((scores - scores[0]) / temperature).exp() * (torch.arange(buffers.width, device=scores.device) < top_k)
     total = weights.cumsum(0)
     return tokens, weights * (total - weights < top_p * total[-1])
 
 
-def draw(logits: Tensor, how: Draw, position: Tensor) -> Tensor:
+def draw(logits: Tensor, buffers: SamplingBuffers, position: Tensor) -> Tensor:
     """It reads nothing back, so it also serves a GPU for widths that its kernel does not take."""
-    tokens, weights = candidates(logits, how)
+    tokens, weights = candidates(logits, buffers)
     total = weights.cumsum(0)
-    place = (total[:-1] <= how.uniforms.index_select(0, position) * total[-1]).sum(0, keepdim=True)
+    place = (total[:-1] <= buffers.uniforms.index_select(0, position) * total[-1]).sum(0, keepdim=True)
     return torch.where(total[-1].isfinite(), tokens.index_select(0, place), -1)
 
 
@@ -73,7 +74,7 @@ class ReferenceBackend:
     prefill_chunk = 512
     draw = staticmethod(draw)
 
-    def batch(self, work: Callable[[], Tensor], /) -> Tensor:
+    def defer(self, work: Callable[[], Tensor], /) -> Tensor:
         return work()
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
@@ -97,7 +98,7 @@ class ReferenceBackend:
         out = torch.cat([x @ part.dequantize().T for part in (matrix, extra) if part], dim=1)
         return out if residual is None else out + residual
 
-    def score(self, x: Tensor, head: Matrix, norm: Norm, how: Draw) -> Tensor:
+    def score(self, x: Tensor, head: Matrix, norm: Norm, buffers: SamplingBuffers) -> Tensor:
         return self.linear(x, head, norm=norm)
 
     def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
@@ -121,14 +122,16 @@ class ReferenceBackend:
         return out
 
     def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
-        tokens, heads = len(projected), len(state.memory)
+        tokens = len(projected)
+        heads = len(state.memory)
         mixed, forget, gate, beta = projected.split([3 * heads * HEAD, heads * HEAD, heads * HEAD, heads], dim=1)
         history = torch.cat([state.window, mixed])
         mixed = silu((history.unfold(0, TAPS, 1) * weights.convolution.T).sum(-1))
         query, key, value = mixed.view(tokens, 3, heads, HEAD).unbind(1)
         query, key = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_EPSILON) for x in (query, key))
         decay = log_decay(forget.unflatten(1, (heads, HEAD)), weights).exp()
-        memory, out = state.memory, torch.empty(tokens, heads, HEAD)
+        memory = state.memory
+        out = torch.empty(tokens, heads, HEAD)
         for t in range(tokens):
             memory = memory * decay[t, :, :, None]
             surprise = value[t] - torch.einsum("hk,hkv->hv", key[t], memory)

@@ -13,9 +13,12 @@ from ling_edge.model.state import State
 
 class Kda:
     def __init__(self, backend: Backend, load: Loader, layer: int) -> None:
-        self.backend, self.layer = backend, layer
+        self.backend = backend
+        self.layer = layer
         self.norm = load.norm("attention_norm")
-        self.qkvfg, self.beta, self.output = load.matrix("qkvfg"), load.matrix("beta"), load.matrix("output")
+        self.qkvfg = load.matrix("qkvfg")
+        self.beta = load.matrix("beta")
+        self.output = load.matrix("output")
         self.weights = KdaWeights(
             convolution=load.tensor("convolution"),
             decay_rate=load.tensor("decay_log_rate").exp(),
@@ -44,9 +47,12 @@ class Kda:
 
 class Mla:
     def __init__(self, backend: Backend, load: Loader, layer: int) -> None:
-        self.backend, self.layer = backend, layer
+        self.backend = backend
+        self.layer = layer
         self.norm = load.norm("attention_norm")
-        self.query, self.compress, self.output = load.matrix("query"), load.matrix("compress"), load.matrix("output")
+        self.query = load.matrix("query")
+        self.compress = load.matrix("compress")
+        self.output = load.matrix("output")
         self.query_norm = load.norm("query_norm") if load.weights.architecture.query_rank else None
         self.weights = MlaWeights(load.norm("latent_norm"), load.matrix("key_up"), load.matrix("value_up"))
 
@@ -61,10 +67,12 @@ class Mla:
 
     def over(self, x: Tensor, cache: LatentCache) -> Tensor:
         if self.query_norm:
-            joined, split = self.backend.linear(x, self.compress, norm=self.norm), self.query.columns
+            joined = self.backend.linear(x, self.compress, norm=self.norm)
+            split = self.query.columns
             query = self.backend.linear(joined[:, :split], self.query, norm=self.query_norm)
         else:
-            joined, split = self.backend.linear(x, self.query, self.compress, self.norm), self.query.rows
+            joined = self.backend.linear(x, self.query, self.compress, self.norm)
+            split = self.query.rows
             query = joined[:, :split]
         mixed = self.backend.attend(query, joined[:, split:], self.weights, cache)
         return self.backend.linear(mixed, self.output, residual=x)

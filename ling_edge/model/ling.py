@@ -16,7 +16,7 @@ from ling_edge.progress import Progress, no_progress
 if TYPE_CHECKING:
     from ling_edge.offload.experts import OffloadedExperts
 
-_BATCHED_TOKENS = 64
+_DEFERRED_TOKENS = 64
 
 
 def build_layer(
@@ -38,11 +38,14 @@ class Ling:
         offload: "OffloadedExperts | None" = None,
         mtp: bool = False,
     ) -> None:
-        self.architecture, self.backend, self.offload = weights.architecture, backend, offload
+        self.architecture = weights.architecture
+        self.backend = backend
+        self.offload = offload
         self.embedding = weights.tensors["embedding"]  # stays on the host: a token needs one row
         self._embedding_in_reach = backend.device.type == "cpu"
         ends = Loader(weights, backend.device)
-        self.norm, self.head = ends.norm("norm"), ends.matrix("head")
+        self.norm = ends.norm("norm")
+        self.head = ends.matrix("head")
         self.layers: list[tuple[Kda | Mla, FeedForward]] = []
         for layer in range(self.architecture.layers):
             self.layers.append(build_layer(weights, backend, layer, offload.banks.get(layer) if offload else None))
@@ -57,7 +60,8 @@ class Ling:
     def pin_embedding(self) -> None:
         table = host_memory.pinned(self.embedding.shape, self.embedding.dtype, self.backend.device)
         if table is not None:
-            self.embedding, self._embedding_in_reach = table.copy_(self.embedding), True
+            self.embedding = table.copy_(self.embedding)
+            self._embedding_in_reach = True
 
     def settle(self) -> None:
         """Before a recorded step is replayed."""
@@ -77,17 +81,17 @@ class Ling:
         """From embeddings to the last layer's stream. Without `advance` the pass is tentative: see `commit`."""
 
         def layers() -> Tensor:
-            stream = x
+            hidden_states = x
             for attention, feed_forward in self.layers:
-                stream = feed_forward(attention(stream, state, advance))
+                hidden_states = feed_forward(attention(hidden_states, state, advance))
             if self.mtp and state.mtp:
-                self.mtp.remember(x, stream, state, advance)
+                self.mtp.remember(x, hidden_states, state, advance)
             if advance:
                 self.backend.enqueue(partial(state.position.add_, len(x)))
-            return stream
+            return hidden_states
 
         # A long pass goes layer by layer, so that Ctrl-C can stop it.
-        return self.backend.batch(layers) if len(x) <= _BATCHED_TOKENS else layers()
+        return self.backend.defer(layers) if len(x) <= _DEFERRED_TOKENS else layers()
 
     def commit(self, state: State, count: int) -> None:
         """Advances the state over the first `count` tokens of the last tentative pass."""
@@ -98,5 +102,5 @@ class Ling:
             self.mtp.commit(state, count)
         self.backend.enqueue(partial(state.position.add_, count))
 
-    def logits(self, stream: Tensor) -> Tensor:
-        return self.backend.linear(stream, self.head, norm=self.norm)
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return self.backend.linear(hidden_states, self.head, norm=self.norm)

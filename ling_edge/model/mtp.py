@@ -17,21 +17,24 @@ class Mtp:
     """Row p of its cache comes from token p and the stream before it, so row 0 means nothing and is never read."""
 
     def __init__(self, weights: Weights, backend: Backend, trunk_norm: Norm) -> None:
-        self.backend, self.layer, self._trunk_norm = backend, weights.architecture.layers, trunk_norm
+        self.backend = backend
+        self.layer = weights.architecture.layers
+        self._trunk_norm = trunk_norm
         load = Loader(weights, backend.device, f"layers.{self.layer}.")
-        self.attention, self.feed_forward = Mla(backend, load, self.layer), FeedForward(backend, load, self.layer)
-        self._token_norm, self._stream_norm, self.norm = map(load.norm, ("enorm", "hnorm", "final_layernorm"))
+        self.attention = Mla(backend, load, self.layer)
+        self.feed_forward = FeedForward(backend, load, self.layer)
+        self._token_norm, self._hidden_norm, self.norm = map(load.norm, ("enorm", "hnorm", "final_layernorm"))
         self._projection = load.matrix("eh_proj")
 
-    def remember(self, embedded: Tensor, stream: Tensor, state: State, advance: bool) -> None:
+    def remember(self, embedded: Tensor, hidden_states: Tensor, state: State, advance: bool) -> None:
         """Keeps its cache level with the trunk's, from a pass's input and output."""
-        x = self._join(embedded, [state.by_layer[self.layer][None], stream[:-1]], self._trunk_norm)
+        x = self._join(embedded, [state.by_layer[self.layer][None], hidden_states[:-1]], self._trunk_norm)
         self.attention.remember(x, state)
         if advance:
-            for piece in state.pieces(self.layer, stream):
+            for piece in state.pieces(self.layer, hidden_states):
                 self.backend.enqueue(partial(state.by_layer[self.layer].copy_, piece[-1]))
         else:
-            state.uncommitted[self.layer] = stream
+            state.uncommitted[self.layer] = hidden_states
 
     def commit(self, state: State, count: int) -> None:
         self.backend.enqueue(partial(state.by_layer[self.layer].copy_, state.uncommitted[self.layer][count - 1]))
@@ -44,19 +47,19 @@ class Mtp:
         entries, rotations, _ = state.caches[self.layer]
         cache = LatentCache(entries[1:], rotations[1:], torch.empty_like(state.position))
         self.backend.enqueue(partial(torch.add, state.position, depth - 1, out=cache.position))
-        stream, norm = (
+        hidden_states, norm = (
             (state.by_layer[self.layer][None], self._trunk_norm) if previous is None else (previous, self.norm)
         )
-        return self.feed_forward(self.attention.over(self._join(embedded, [stream], norm), cache))
+        return self.feed_forward(self.attention.over(self._join(embedded, [hidden_states], norm), cache))
 
-    def _join(self, embedded: Tensor, streams: list[Tensor], norm: Norm) -> Tensor:
+    def _join(self, embedded: Tensor, hidden_parts: list[Tensor], norm: Norm) -> Tensor:
         joined = embedded.new_empty(len(embedded), 2 * embedded.shape[1])
 
         def normed(x: Tensor, norm: Norm) -> Tensor:
             return rms_norm(x, x.shape[1:], *norm)
 
         def join() -> None:
-            hidden = normed(normed(torch.cat(streams), norm), self._stream_norm)
+            hidden = normed(normed(torch.cat(hidden_parts), norm), self._hidden_norm)
             torch.cat([normed(embedded, self._token_norm), hidden], dim=1, out=joined)
 
         self.backend.enqueue(join)

@@ -14,15 +14,21 @@ from ling_edge.kernels.interface import CACHE_STEP, CACHE_WIDTH, DECODE_TOKENS, 
 
 class State:
     def __init__(self, architecture: Architecture, backend: Backend, capacity: int = 1, mtp: bool = False) -> None:
-        self._architecture, self._backend, self.mtp = architecture, backend, mtp
-        heads, layers = architecture.heads, range(architecture.layers + mtp)
+        self._architecture = architecture
+        self._backend = backend
+        self.mtp = mtp
+        heads = architecture.heads
+        layers = range(architecture.layers + mtp)
         self.position = torch.zeros(1, dtype=torch.int32, device=backend.device)
         self._cached_layers = list(filter(architecture.is_mla, layers))
-        window, memory = (TAPS - 1, 3 * heads * HEAD), (heads, HEAD, HEAD)
+        window = (TAPS - 1, 3 * heads * HEAD)
+        memory = (heads, HEAD, HEAD)
         sizes = {layer: math.prod(window) + math.prod(memory) for layer in layers if not architecture.is_mla(layer)}
         self._sizes = sizes | ({architecture.layers: architecture.hidden} if mtp else {})
-        self.carried = torch.zeros(sum(self._sizes.values()), device=backend.device)  # all that a token overwrites
-        self.by_layer = self._split(self.carried)  # the MTP layer's is the last token's stream
+        self.recurrent_state = torch.zeros(
+            sum(self._sizes.values()), device=backend.device
+        )  # all that a token overwrites
+        self.by_layer = self._split(self.recurrent_state)  # the MTP layer's is the last token's stream
         self.recurrent = {
             layer: KdaState(flat[: math.prod(window)].view(window), flat[math.prod(window) :].view(memory))
             for layer, flat in self.by_layer.items()
@@ -38,7 +44,9 @@ class State:
         """Makes room for `length` tokens. Caches that must grow do so by half at least, and their addresses change."""
         if length <= self.capacity:
             return
-        architecture, backend, self.moves = self._architecture, self._backend, self.moves + 1
+        architecture = self._architecture
+        backend = self._backend
+        self.moves = self.moves + 1
         rows = max(length, self.capacity * 3 // 2) + DECODE_TOKENS  # a tile may read a little past the last token
         rows += -rows % CACHE_STEP
         rotations = rotation_table(rows, architecture.rope_theta, architecture.yarn).to(backend.device)
@@ -51,7 +59,7 @@ class State:
 
     def reset(self) -> None:
         self.position.zero_()
-        self.carried.zero_()
+        self.recurrent_state.zero_()
 
     def pieces(self, layer: int, x: Tensor) -> Iterator[Tensor]:
         """The rows of x, cut at the marks. The layer must take each piece in before it asks for the next."""
@@ -62,5 +70,5 @@ class State:
             start = end
         yield x[start:]
 
-    def _split(self, carried: Tensor) -> dict[int, Tensor]:
-        return dict(zip(self._sizes, carried.split(list(self._sizes.values())), strict=True))
+    def _split(self, recurrent_state: Tensor) -> dict[int, Tensor]:
+        return dict(zip(self._sizes, recurrent_state.split(list(self._sizes.values())), strict=True))

@@ -38,15 +38,15 @@ def hit_rate(cached_fraction: float) -> float:
 
 def decode_speed(plan: Plan, experts_per_token: int, ram: int, bandwidth: float, link: float) -> float:
     """Tokens a second, given the bytes a second that the GPU reads from its own memory and from RAM."""
-    routed = experts_per_token * sum(len(share.layers) * share.layout.record_bytes for share in plan.shares)
-    layers = sum(len(share.layers) for share in plan.shares)
+    routed = experts_per_token * sum(len(group.layers) * group.layout.record_bytes for group in plan.groups)
+    layers = sum(len(group.layers) for group in plan.groups)
     seconds = max((plan.dense_bytes + routed) / (_EFFICIENCY * bandwidth), _LAUNCH_SECONDS * layers)
     if plan.resident:
         return 1 / seconds
     missed = routed * (1 - hit_rate(plan.cached_experts / plan.experts))
     seconds += missed / link
     if plan.reads_files:
-        total = sum(share.experts * share.layout.record_bytes for share in plan.shares)
+        total = sum(group.experts * group.layout.record_bytes for group in plan.groups)
         unpinned = 1 - plan.pinned_experts / (plan.experts - plan.cached_experts)
         on_disk = 0 if plan.pinned_experts else routed * (1 - hit_rate((ram - PROCESS_BYTES) / total))
         seconds += missed * max(unpinned, 0) / _COPY_BYTES_PER_SECOND + min(on_disk, missed) / DISK_BYTES_PER_SECOND

@@ -34,16 +34,17 @@ class OffloadedExperts:
         """It takes its memory on the GPU now, and is of use after `load`. Usage is remembered under `name`."""
         self._weights = weights
         self.caches = [
-            ExpertCache(backend, share, cache_path("usage", (name, share.layers)) if name else None)
-            for share in plan.shares
+            ExpertCache(backend, group, cache_path("usage", (name, group.layers)) if name else None)
+            for group in plan.groups
         ]
         self._streamers = [Streamer(cache) for cache in self.caches]
         self.banks: dict[int, ExpertBank] = {}
         for cache, streamer in zip(self.caches, self._streamers, strict=True):
             tables = cache.slots.split(cache.experts)
-            for number, (layer, slots) in enumerate(zip(cache.share.layers, tables, strict=True)):
-                limit, supply = weights.architecture.expert_limit(layer), _LayerSupply(cache, streamer, number)
-                self.banks[layer] = ExpertBank(cache.pool, slots, cache.share.layout, limit, supply)
+            for number, (layer, slots) in enumerate(zip(cache.group.layers, tables, strict=True)):
+                limit = weights.architecture.expert_limit(layer)
+                supply = _LayerSupply(cache, streamer, number)
+                self.banks[layer] = ExpertBank(cache.pool, slots, cache.group.layout, limit, supply)
 
     @property
     def reads_files(self) -> bool:
@@ -51,7 +52,7 @@ class OffloadedExperts:
 
     def load(self, progress: Progress) -> None:
         for cache in self.caches:
-            cache.load([self._weights.tensors[f"layers.{layer}.experts"] for layer in cache.share.layers], progress)
+            cache.load([self._weights.tensors[f"layers.{layer}.experts"] for layer in cache.group.layers], progress)
 
     def settle(self) -> None:
         """What `fetch` sees to by itself, for a recorded graph, which cannot."""

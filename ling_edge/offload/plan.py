@@ -18,7 +18,7 @@ from ling_edge.offload import footprint
 PROCESS_BYTES = 1_500_000_000  # of RAM: Python, torch and CUDA
 PIN_CHUNK = 1 << 28
 _SYSTEM_BYTES = 1_500_000_000  # never pinned, so that the rest of the machine keeps running
-_BOOK_BYTES = 40  # on the GPU, for each expert: its slot, home, address, usage and priority
+_TABLE_BYTES = 40  # on the GPU, for each expert: its slot, home, address, usage and priority
 _LEAST_CONTEXT = 32768  # that is chosen unasked
 _CONTEXT_SHARE = 1 / 20  # of a GPU that offloads: a longer context takes room from the experts
 _WORKING_SHARE = 1 / 3  # likewise a longer prefill chunk, though each chunk moves the uncached experts once
@@ -37,7 +37,7 @@ class Memory(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Share:
+class ExpertGroup:
     """The routed experts of one record size. They share a cache."""
 
     layers: tuple[int, ...]
@@ -73,20 +73,20 @@ class Plan:
     state_bytes: int
     working_bytes: int
     embedding_bytes: int  # pinned
-    shares: tuple[Share, ...]
+    groups: tuple[ExpertGroup, ...]
     mtp_bytes: int = 0  # where the MTP layer runs
 
     @property
     def experts(self) -> int:
-        return sum(share.experts for share in self.shares)
+        return sum(group.experts for group in self.groups)
 
     @property
     def cached_experts(self) -> int:
-        return sum(share.cached for share in self.shares)
+        return sum(group.cached for group in self.groups)
 
     @property
     def pinned_experts(self) -> int:
-        return sum(share.pinned for share in self.shares)
+        return sum(group.pinned for group in self.groups)
 
     @property
     def resident(self) -> bool:
@@ -94,11 +94,11 @@ class Plan:
 
     @property
     def reads_files(self) -> bool:
-        return not self.resident and any(share.pinned < share.needed_pins for share in self.shares)
+        return not self.resident and any(group.pinned < group.needed_pins for group in self.groups)
 
     @property
     def expert_bytes(self) -> int:
-        return sum(share.cached * share.layout.record_bytes + share.experts * _BOOK_BYTES for share in self.shares)
+        return sum(group.cached * group.layout.record_bytes + group.experts * _TABLE_BYTES for group in self.groups)
 
     @property
     def gpu_bytes(self) -> int:
@@ -107,7 +107,7 @@ class Plan:
 
     @property
     def pinned_bytes(self) -> int:
-        return self.embedding_bytes + sum(share.pinned_bytes(share.pinned) for share in self.shares)
+        return self.embedding_bytes + sum(group.pinned_bytes(group.pinned) for group in self.groups)
 
     @property
     def ram_bytes(self) -> int:
@@ -115,13 +115,13 @@ class Plan:
 
     @property
     def ram_to_spare_disk(self) -> int:
-        pins = sum(share.pinned_bytes(share.needed_pins) for share in self.shares)
+        pins = sum(group.pinned_bytes(group.needed_pins) for group in self.groups)
         return _SYSTEM_BYTES + PROCESS_BYTES + self.embedding_bytes + pins
 
     def caching(self, fraction: float, pinning: float = 0) -> "Plan":
         """With these fractions of each share's experts cached and pinned, or as near as can run."""
-        sizes = ((s, max(s.least_cached, int(fraction * s.experts)), int(pinning * s.experts)) for s in self.shares)
-        return replace(self, shares=tuple(replace(s, cached=min(c, s.experts), pinned=p) for s, c, p in sizes))
+        sizes = ((s, max(s.least_cached, int(fraction * s.experts)), int(pinning * s.experts)) for s in self.groups)
+        return replace(self, groups=tuple(replace(s, cached=min(c, s.experts), pinned=p) for s, c, p in sizes))
 
 
 def checked_context(architecture: Architecture, context: int | None) -> int:
@@ -158,7 +158,8 @@ def make_plan(weights: Weights, memory: Memory, context: int | None = None) -> P
 
 def _sized(weights: Weights, context: int, chunk: int) -> Plan:
     """With the smallest cache."""
-    a, layers = weights.architecture, dict[RecordLayout, list[int]]()
+    a = weights.architecture
+    layers = dict[RecordLayout, list[int]]()
     for stored in weights.stored.values():
         if stored.kind is Kind.EXPERTS and stored.layer is not None and stored.layer < a.layers:
             layers.setdefault(weights.record_layout(stored.name), []).append(stored.layer)
@@ -169,8 +170,8 @@ def _sized(weights: Weights, context: int, chunk: int) -> Plan:
         state_bytes=footprint.context_bytes(a, context) + footprint.recurrent_bytes(a) + footprint.draft_bytes(a),
         working_bytes=footprint.working_bytes(a, min(chunk, context)),
         embedding_bytes=pinned_size(weights.size("embedding")),
-        shares=tuple(
-            Share(tuple(own), layout, len(own) * a.experts, a.experts_per_token) for layout, own in layers.items()
+        groups=tuple(
+            ExpertGroup(tuple(own), layout, len(own) * a.experts, a.experts_per_token) for layout, own in layers.items()
         ),
     ).caching(0)
 
@@ -182,10 +183,10 @@ def _offloading(weights: Weights, gpu: int, context: int) -> Iterator[Plan]:
     for plan in (_sized(weights, context, chunk) for chunk in _CHUNKS):
         if plan.working_bytes <= most:
             # Each share's least is already counted, so each gets the same fraction of its remaining experts.
-            wanted = sum((share.experts - share.cached) * share.layout.record_bytes for share in plan.shares)
+            wanted = sum((group.experts - group.cached) * group.layout.record_bytes for group in plan.groups)
             room = gpu - plan.gpu_bytes
-            shares = (replace(s, cached=s.cached + (s.experts - s.cached) * room // wanted) for s in plan.shares)
-            yield replace(plan, shares=tuple(shares))
+            groups = (replace(s, cached=s.cached + (s.experts - s.cached) * room // wanted) for s in plan.groups)
+            yield replace(plan, groups=tuple(groups))
 
 
 def _refusal(weights: Weights, gpu: int, smallest: Plan) -> str:
@@ -201,21 +202,22 @@ def _refusal(weights: Weights, gpu: int, smallest: Plan) -> str:
 
 def _pinning(plan: Plan, memory: Memory) -> Plan:
     room = memory.ram - _SYSTEM_BYTES - plan.ram_bytes
-    needed = sum(share.pinned_bytes(share.needed_pins) for share in plan.shares)
+    needed = sum(group.pinned_bytes(group.needed_pins) for group in plan.groups)
     if needed > room:
         return plan  # the system's file cache follows the usage, which pinned experts would not
     # An expert without a copy in RAM must be written back when it is evicted, so more pins are a little faster.
-    everything = sum(share.pinned_bytes(share.experts) for share in plan.shares)
+    everything = sum(group.pinned_bytes(group.experts) for group in plan.groups)
     budget = everything if everything <= 0.9 * room else min(everything, (needed + room) // 2)
     if memory.pinnable is not None:
         budget = min(budget, max(0, memory.pinnable - plan.embedding_bytes))
 
-    def pins(share: Share) -> int:
-        least, most = share.pinned_bytes(share.needed_pins), share.pinned_bytes(share.experts)
+    def pins(group: ExpertGroup) -> int:
+        least = group.pinned_bytes(group.needed_pins)
+        most = group.pinned_bytes(group.experts)
         if budget < needed:
             size = least * budget // needed
         else:
             size = least + (most - least) * (budget - needed) // max(everything - needed, 1)
-        return min(share.experts, size // PIN_CHUNK * share.per_chunk)
+        return min(group.experts, size // PIN_CHUNK * group.per_chunk)
 
-    return replace(plan, shares=tuple(replace(share, pinned=pins(share)) for share in plan.shares))
+    return replace(plan, groups=tuple(replace(group, pinned=pins(group)) for group in plan.groups))

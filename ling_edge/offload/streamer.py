@@ -22,7 +22,7 @@ LONG_PREFILL = 16  # routes for each expert. From there on nearly all are needed
 
 
 class _Part(NamedTuple):
-    lenders: list[Transfer]
+    borrowed: list[Transfer]
     table: Tensor  # [E]: the slots, as they are for the batch in this part
     filled: Any  # events
     used: Any
@@ -37,7 +37,8 @@ class _Batch(NamedTuple):
 
 class Streamer:
     def __init__(self, cache: ExpertCache) -> None:
-        self._cache, self._streams = cache, streams(cache.pool.device)
+        self._cache = cache
+        self._streams = streams(cache.pool.device)
         self._copies = self._streams.Stream()
         self._tables = torch.empty(_PARTS, cache.experts, dtype=torch.int32, device=cache.pool.device)
         for tensor in (cache.pool, self._tables) if cache.pool.is_cuda else ():
@@ -51,7 +52,8 @@ class Streamer:
 
     def batches(self, layer: int, experts: Tensor) -> Iterator[ExpertBatch]:
         """The caller queues all of its work on one batch before it takes the next."""
-        expected, self._expected = self._expected, None
+        expected = self._expected
+        self._expected = None
         if not self._parts:
             self._borrow()
         if expected != layer:
@@ -69,7 +71,8 @@ class Streamer:
         self._expected = layer + 1 if self._sent else None
 
     def give_back(self) -> None:
-        self._expected, self._parts = None, []
+        self._expected = None
+        self._parts = []
         if self._overwritten:
             self._streams.current_stream().wait_stream(self._copies)
             self._cache.store.send(self._overwritten, self._cache.pool)
@@ -79,31 +82,34 @@ class Streamer:
         cache = self._cache
         self.give_back()  # the last one may have been interrupted
         cache.repair()
-        self._slots, self._homes, priority = (
-            t.cpu().numpy().copy() for t in (cache.slots, cache.homes, cache.priority)
+        self._slots, self._host_slots, priority = (
+            t.cpu().numpy().copy() for t in (cache.slots, cache.host_slots, cache.priority)
         )
-        able = np.flatnonzero((self._slots >= 0) & ((self._homes >= 0) | cache.reads_files))
+        able = np.flatnonzero((self._slots >= 0) & ((self._host_slots >= 0) | cache.reads_files))
         keys = able[priority[able].argsort(kind="stable")][: cache.experts].tolist()
-        lenders = [Transfer(key, int(self._slots[key]), int(self._homes[key])) for key in keys]
+        borrowed = [Transfer(key, int(self._slots[key]), int(self._host_slots[key])) for key in keys]
         self._slots[keys], size, event = -1, len(keys) // _PARTS or 1, self._streams.Event
         starts = range(0, len(keys) - size + 1, size)
         self._parts = [
-            _Part(lenders[s : s + size], t, event(), event()) for s, t in zip(starts, self._tables, strict=False)
+            _Part(borrowed[s : s + size], t, event(), event()) for s, t in zip(starts, self._tables, strict=False)
         ]
 
     def _restart(self, layer: int, experts: Tensor) -> None:
         cache = self._cache
         if experts.numel() >= LONG_PREFILL * cache.experts:
-            layers, needed = range(layer, len(cache.share.layers)), np.arange(cache.experts)
+            layers = range(layer, len(cache.group.layers))
+            needed = np.arange(cache.experts)
         else:
-            layers, needed = range(layer, layer + 1), np.unique(experts.cpu().numpy())
+            layers = range(layer, layer + 1)
+            needed = np.unique(experts.cpu().numpy())
         self._coming = (batch for each in layers for batch in self._cut(each, needed))
         self._sent, self._free = deque(), list(self._parts)
         self._copies.wait_stream(self._streams.current_stream())
 
     def _cut(self, layer: int, needed: np.ndarray) -> Iterator[_Batch]:
         """Runs of consecutive experts, each missing no more than a part can hold."""
-        count, size = self._cache.experts, len(self._parts[0].lenders)
+        count = self._cache.experts
+        size = len(self._parts[0].borrowed)
         missing = needed[self._slots[layer * count + needed] < 0].tolist()
         edges = [0, *missing[size::size], count]
         for number, (first, end) in enumerate(pairwise(edges)):
@@ -112,17 +118,16 @@ class Streamer:
     def _send(self) -> None:
         cache = self._cache
         while self._free and (batch := next(self._coming, None)):
-            part, first_key = self._free.pop(0), batch.layer * cache.experts
-            table, lenders = (
-                self._slots[first_key : first_key + cache.experts].copy(),
-                part.lenders[: len(batch.missing)],
-            )
+            part = self._free.pop(0)
+            first_key = batch.layer * cache.experts
+            table = self._slots[first_key : first_key + cache.experts].copy()
+            borrowed = part.borrowed[: len(batch.missing)]
             transfers = [
-                Transfer(key, lender.slot, int(self._homes[key]))
-                for key, lender in zip(batch.missing, lenders, strict=True)
+                Transfer(key, borrowed_slot.slot, int(self._host_slots[key]))
+                for key, borrowed_slot in zip(batch.missing, borrowed, strict=True)
             ]
-            table[[key - first_key for key in batch.missing]] = [lender.slot for lender in lenders]
-            self._overwritten.update(lenders)
+            table[[key - first_key for key in batch.missing]] = [borrowed_slot.slot for borrowed_slot in borrowed]
+            self._overwritten.update(borrowed)
             with self._streams.stream(self._copies):
                 part.used.wait()
                 part.table.copy_(torch.from_numpy(table), non_blocking=True)

@@ -17,12 +17,14 @@ from ling_edge.chat.model import Model
 from ling_edge.engine.engine import ContextFull
 from ling_edge.errors import LingEdgeError
 from ling_edge.server.access import check_access
-from ling_edge.server.answers import Answer, ChatAnswer, CompletionAnswer, Json
-from ling_edge.server.requests import explain
+from ling_edge.server.protocols.answers import Answer, ChatAnswer, CompletionAnswer, Json
+from ling_edge.server.protocols.requests import explain
 from ling_edge.server.worker import Job, Refusal, Worker
 
 MOST_REQUESTS = 32  # at a time, the running one included
-_BODY_BYTES, _BYTES_PER_TOKEN, _BODY_SECONDS = 1 << 20, 16, 60
+_BODY_BYTES = 1 << 20
+_BYTES_PER_TOKEN = 16
+_BODY_SECONDS = 60
 _KEEP_ALIVE_SECONDS = 10  # a long prompt or tool call sends nothing else, and proxies give up
 
 

@@ -20,7 +20,8 @@ _log = logging.getLogger(__name__)
 class Refusal(Exception):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status = status
+        self.code = code
 
 
 class _Cancelled(Exception):
@@ -63,7 +64,8 @@ class Worker:
                 job.send(self.fault or self._do(job))
 
     def _do(self, job: Job) -> Refusal | None:
-        pieces, job.pieces = job.pieces, iter(())
+        pieces = job.pieces
+        job.pieces = iter(())
         try:
             for piece in pieces:
                 job.check()

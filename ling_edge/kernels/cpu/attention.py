@@ -6,32 +6,49 @@ Split s takes every s-th block, so a token's result depends on nothing but its o
 import numpy as np
 
 from ling_edge.format.architecture import HEAD, LATENT, ROPE
-from ling_edge.kernels.cpu.compilation import Floats, Ints, kernel, scratch
-from ling_edge.kernels.cpu.isa import ISA
+from ling_edge.kernels.cpu.codegen.compilation import Floats, Ints, kernel, scratch
+from ling_edge.kernels.cpu.codegen.isa import ISA
+from ling_edge.kernels.cpu.codegen.vector import (
+    exp,
+    fma,
+    inline,
+    load,
+    load_rows,
+    maximum,
+    prefetch,
+    splat,
+    store,
+    totals,
+)
 from ling_edge.kernels.cpu.operand import inverse_rms
-from ling_edge.kernels.cpu.vector import exp, fma, inline, load, load_rows, maximum, prefetch, splat, store, totals
 from ling_edge.kernels.interface import ATTENTION_SCALE, CACHE_WIDTH
 
 HEAD_LANES = 16  # heads whose softmax shares a vector
 TASK_TOKENS = 4  # that read a block while it is in cache
 _BLOCK = 64
 _LANES, _VECTORS = ISA.lanes, ISA.registers // 8  # four accumulators of that many vectors take half of the registers
-_STRIP, _LINE = _LANES * _VECTORS, 16
+_STRIP = _LANES * _VECTORS
+_LINE = 16
 _PEAK, _WEIGHT = range(2)
 
 
 @inline
 def _rotate(source: Floats, rotations: Floats, target: Floats) -> None:
     for pair in range(ROPE // 2):
-        even, odd, cos, sin = source[2 * pair], source[2 * pair + 1], rotations[pair, 0], rotations[pair, 1]
-        target[2 * pair], target[2 * pair + 1] = even * cos - odd * sin, odd * cos + even * sin
+        even = source[2 * pair]
+        odd = source[2 * pair + 1]
+        cos = rotations[pair, 0]
+        sin = rotations[pair, 1]
+        target[2 * pair] = even * cos - odd * sin
+        target[2 * pair + 1] = odd * cos + even * sin
 
 
 @kernel("f4[:, :], f4[:], f8, f4[:, :], f4[:, :, :], i4[:]")
 def append(
     token: int, compressed: Floats, weight: Floats, epsilon: float, entries: Floats, rotations: Floats, position: Ints
 ) -> None:
-    place, factor = position[0] + token, inverse_rms(compressed[token, :LATENT], epsilon)
+    place = position[0] + token
+    factor = inverse_rms(compressed[token, :LATENT], epsilon)
     for column in range(0, LATENT, 64):
         store(entries, (place, column), load(compressed, (token, column), 64) * factor * load(weight, column, 64))
     _rotate(compressed[token, LATENT:], rotations[place], entries[place, LATENT:])
@@ -44,7 +61,8 @@ def split_queries(
     """Into `plain` [T H, 128] and, rotated, the ends of `absorbed` [T H, 576]."""
     heads = query.shape[1] // (HEAD + ROPE)
     for head in range(heads):
-        row, start = token * heads + head, head * (HEAD + ROPE)
+        row = token * heads + head
+        start = head * (HEAD + ROPE)
         store(plain, (row, 0), load(query, (token, start), HEAD))
         _rotate(query[token, start + HEAD :], rotations[position[0] + token], absorbed[row, LATENT:])
 
@@ -109,16 +127,21 @@ def attend(
     task: int, absorbed: Floats, heads: int, entries: Floats, position: Ints, partials: Floats, softmax: Floats
 ) -> None:
     """Into partials [T, splits, H padded, 512] and softmax [T, splits, 2, H padded]."""
-    splits, scores = partials.shape[1], scratch(np.float32, _SCORE_ROWS, HEAD_LANES)
-    split, first_token = task % splits, task // splits * TASK_TOKENS
+    splits = partials.shape[1]
+    scores = scratch(np.float32, _SCORE_ROWS, HEAD_LANES)
+    split = task % splits
+    first_token = task // splits * TASK_TOKENS
     end_token = min(first_token + TASK_TOKENS, len(partials))
     scores[:] = 0
     for first in range(split * _BLOCK, position[0] + end_token, splits * _BLOCK):
-        block, coming = entries[first:], entries[first + splits * _BLOCK : position[0] + end_token]
+        block = entries[first:]
+        coming = entries[first + splits * _BLOCK : position[0] + end_token]
         for token in range(max(first_token, first - position[0]), end_token):
-            count, out = min(_BLOCK, position[0] + token + 1 - first), partials[token, split]
+            count = min(_BLOCK, position[0] + token + 1 - first)
+            out = partials[token, split]
             if first == split * _BLOCK:
-                softmax[token, split, _PEAK], softmax[token, split, _WEIGHT] = -1e30, 0
+                softmax[token, split, _PEAK] = -1e30
+                softmax[token, split, _WEIGHT] = 0
                 for head in range(len(out)):
                     store(out, (head, 0), splat(0, LATENT))
             for head in range(0, heads, HEAD_LANES):
@@ -133,7 +156,9 @@ def attend(
 def merge(row: int, partials: Floats, softmax: Floats, position: Ints, gates: Floats, mixed: Floats) -> None:
     """Joins the splits and applies the gates [T, H], giving each head's mixture of latents [T H, 512]."""
     token, head = divmod(row, gates.shape[1])
-    splits, peak, weight = min(partials.shape[1], (position[0] + token) // _BLOCK + 1), np.float32(-1e30), splat(0, 1)
+    splits = min(partials.shape[1], (position[0] + token) // _BLOCK + 1)
+    peak = np.float32(-1e30)
+    weight = splat(0, 1)
     for split in range(splits):
         peak = max(peak, softmax[token, split, _PEAK, head])
     for split in range(splits):

@@ -11,16 +11,15 @@ from ling_edge.format.architecture import HEAD, LATENT, ROPE
 from ling_edge.format.schemes import Matrix
 from ling_edge.kernels import reference
 from ling_edge.kernels.cpu import attention, kda, operand, routing, sampling, shortlist
-from ling_edge.kernels.cpu.compilation import Step
+from ling_edge.kernels.cpu.codegen.compilation import Step
+from ling_edge.kernels.cpu.execution.program import Program
+from ling_edge.kernels.cpu.execution.scheduler import THREADS
 from ling_edge.kernels.cpu.jobs import Jobs, Stack, expert_stacks, jobs_by_route, jobs_in_turn
-from ling_edge.kernels.cpu.program import Program
-from ling_edge.kernels.cpu.scheduler import THREADS
 from ling_edge.kernels.cpu.tile import TILE_ROWS
 from ling_edge.kernels.interface import (
     CACHE_WIDTH,
     DECODE_TOKENS,
     LEAST_DRAW_WIDTH,
-    Draw,
     ExpertBank,
     KdaState,
     KdaWeights,
@@ -30,6 +29,7 @@ from ling_edge.kernels.interface import (
     Norm,
     Router,
     Routes,
+    SamplingBuffers,
 )
 
 _NO_NORM = None, 0.0
@@ -41,10 +41,10 @@ def _operation(method: Method) -> Method:
     """What it stages runs as it returns, unless it is part of a batch or a recording."""
 
     @wraps(method)
-    def batched(self: "CpuBackend", *arguments: Any, **named: Any) -> Any:
-        return self.batch(partial(method, self, *arguments, **named))
+    def deferred(self: "CpuBackend", *arguments: Any, **named: Any) -> Any:
+        return self.defer(partial(method, self, *arguments, **named))
 
-    return cast(Method, batched)
+    return cast(Method, deferred)
 
 
 class CpuBackend:
@@ -54,33 +54,36 @@ class CpuBackend:
     reads_ahead = False  # for a model that RAM cannot hold
 
     def __init__(self) -> None:
-        self._program, self._batching = Program(), False
+        self._program = Program()
+        self._deferring = False
         self._coarse_heads: WeakKeyDictionary[Matrix, shortlist.CoarseHead] = WeakKeyDictionary()
 
-    def batch(self, work: Callable[[], Result], /) -> Result:
+    def defer(self, work: Callable[[], Result], /) -> Result:
         """Python is twice as fast when no weights have just streamed through its caches.
 
         It is no context manager, since Ctrl-C can leave one of those half closed.
         """
-        if self._batching:
+        if self._deferring:
             return work()
         try:
-            self._batching = True
+            self._deferring = True
             self._program.clear()
             result = work()
             self._program.run()
             self._program.clear()
         finally:
-            self._batching = False
+            self._deferring = False
         return result
 
     def record(self, work: Callable[[], object]) -> Callable[[], None]:
-        before, recorded = (self._program, self._batching), Program()
+        before = (self._program, self._deferring)
+        recorded = Program()
         try:
-            self._program, self._batching = recorded, True
+            self._program = recorded
+            self._deferring = True
             work()
         finally:
-            self._program, self._batching = before
+            self._program, self._deferring = before
         return recorded.run
 
     @_operation
@@ -93,13 +96,13 @@ class CpuBackend:
         return out
 
     @_operation
-    def draw(self, logits: Tensor, how: Draw, position: Tensor) -> Tensor:
+    def draw(self, logits: Tensor, buffers: SamplingBuffers, position: Tensor) -> Tensor:
         program = self._program
         token = program.empty(1, dtype=torch.int64)
-        if how.width <= LEAST_DRAW_WIDTH:
-            program.stage(sampling.draw(1, logits, how.bias, how.settings, how.uniforms, position, token))
+        if buffers.width <= LEAST_DRAW_WIDTH:
+            program.stage(sampling.draw(1, logits, buffers.bias, buffers.settings, buffers.uniforms, position, token))
         else:
-            program.call(lambda: token.copy_(reference.draw(logits, how, position)))
+            program.call(lambda: token.copy_(reference.draw(logits, buffers, position)))
         return token
 
     @_operation
@@ -115,18 +118,20 @@ class CpuBackend:
         return out[:, : matrix.rows + (extra.rows if extra else 0)]
 
     @_operation
-    def score(self, x: Tensor, head: Matrix, norm: Norm, how: Draw) -> Tensor:
-        if not shortlist.suits(head) or how.width > LEAST_DRAW_WIDTH:
+    def score(self, x: Tensor, head: Matrix, norm: Norm, buffers: SamplingBuffers) -> Tensor:
+        if not shortlist.suits(head) or buffers.width > LEAST_DRAW_WIDTH:
             return self.linear(x, head, norm=norm)
         if head not in self._coarse_heads:
             self._coarse_heads[head] = shortlist.coarsen(head)
         coarse, margins = self._coarse_heads[head]
         program = self._program
-        logits, blocks = self._linear(x, [coarse], norm), Stack.of(head, len(margins))
-        (form, values), jobs = self._operand(len(x), blocks), []
+        logits = self._linear(x, [coarse], norm)
+        blocks = Stack.of(head, len(margins))
+        form, values = self._operand(len(x), blocks)
+        jobs = []
         for row, scores in zip(x, logits, strict=True):
             empty = Jobs.empty(program, len(margins), len(margins))
-            choice = shortlist.choose(1, row, *norm, scores, how.bias, how.settings, margins, *empty[:3])
+            choice = shortlist.choose(1, row, *norm, scores, buffers.bias, buffers.settings, margins, *empty[:3])
             jobs.append(empty._replace(steps=(choice,)))
         program.stage(operand.normalize(len(x), x, *norm, form, values), *(each.steps[0] for each in jobs))
         rescored = logits.view(len(x), -1, TILE_ROWS)
@@ -136,7 +141,8 @@ class CpuBackend:
     @_operation
     def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
         program = self._program
-        logits, shape = self._linear(x, [router.matrix], norm), (len(x), router.experts_per_token)
+        logits = self._linear(x, [router.matrix], norm)
+        shape = (len(x), router.experts_per_token)
         work = program.empty(len(x), len(router.bias) + router.groups)
         chosen = program.empty(*shape, dtype=torch.int32), program.empty(*shape)
         program.stage(routing.select(len(x), logits, router.bias, router.groups_per_token, router.scale, work, *chosen))
@@ -147,10 +153,12 @@ class CpuBackend:
         program = self._program
         if routes and self.reads_ahead:
             program.call(partial(_read_ahead, routes))
-        out, stacks = program.empty(*x.shape), (Stack.of(mlp.gate_up), Stack.of(mlp.down))
+        out = program.empty(*x.shape)
+        stacks = (Stack.of(mlp.gate_up), Stack.of(mlp.down))
         paths = [self._swiglu(x, norm, *stacks, mlp.limit, self._jobs(len(x)), out, residual=x)]
         if routes:
-            bank, routed = routes.bank, program.empty(routes.experts.numel(), x.shape[1])
+            bank = routes.bank
+            routed = program.empty(routes.experts.numel(), x.shape[1])
             jobs = jobs_by_route(program, routes)
             paths.append(self._swiglu(x, norm, *expert_stacks(bank), bank.limit, jobs, routed))
         for stage in zip(*paths, strict=True):
@@ -162,8 +170,10 @@ class CpuBackend:
     @_operation
     def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
         program = self._program
-        tokens, heads = len(projected), len(state.memory)
-        out, parts = program.empty(tokens, heads * HEAD), 1
+        tokens = len(projected)
+        heads = len(state.memory)
+        out = program.empty(tokens, heads * HEAD)
+        parts = 1
         while heads * parts < THREADS and parts * kda.STRIP < HEAD:
             parts *= 2
         gates = weights.convolution, weights.decay_rate, weights.decay_bias, weights.decay_floor
@@ -177,19 +187,23 @@ class CpuBackend:
 
     @_operation
     def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
-        tokens, heads = len(query), query.shape[1] // (HEAD + ROPE)
-        rows, padded = tokens * heads, heads + -heads % attention.HEAD_LANES
+        tokens = len(query)
+        heads = query.shape[1] // (HEAD + ROPE)
+        rows = tokens * heads
+        padded = heads + -heads % attention.HEAD_LANES
         batches = -(-tokens // attention.TASK_TOKENS)
         splits = THREADS if tokens <= DECODE_TOKENS else -(-4 * THREADS // batches)
         program = self._program
-        jobs, plain = self._jobs(rows, heads), program.empty(rows, HEAD)
+        jobs = self._jobs(rows, heads)
+        plain = program.empty(rows, HEAD)
         absorbed = program.empty(rows + attention.HEAD_LANES, CACHE_WIDTH)[:rows]  # a tile may read past the end
         split = attention.split_queries(tokens, query, cache.rotations, cache.position, plain, absorbed)
         program.stage(attention.append(tokens, compressed, *weights.latent_norm, *cache), split)
         program.stage(jobs.multiply(Stack.of(weights.key_up, heads), plain, absorbed))
         parts = program.empty(tokens, splits, padded, LATENT), program.empty(tokens, splits, 2, padded)
         program.stage(attention.attend(batches * splits, absorbed, heads, cache.entries, cache.position, *parts))
-        mixed, out = absorbed[:, :LATENT], program.empty(rows, HEAD)
+        mixed = absorbed[:, :LATENT]
+        out = program.empty(rows, HEAD)
         program.stage(attention.merge(rows, *parts, cache.position, compressed[:, CACHE_WIDTH:], mixed))
         program.stage(jobs.multiply(Stack.of(weights.value_up, heads), mixed, out))
         return out.view(tokens, -1)
@@ -206,8 +220,12 @@ class CpuBackend:
 
     def _linear(self, x: Tensor, parts: list[Matrix], norm: Norm | None, residual: Tensor | None = None) -> Tensor:
         """The last part's rows come with their padding."""
-        stacks, jobs, start = list(map(Stack.of, parts)), self._jobs(len(x)), 0
-        out, prepared, products = self._program.empty(len(x), sum(stack.rows for stack in stacks)), [], []
+        stacks = list(map(Stack.of, parts))
+        jobs = self._jobs(len(x))
+        start = 0
+        out = self._program.empty(len(x), sum(stack.rows for stack in stacks))
+        prepared = []
+        products = []
         for stack in stacks:
             form, values = self._operand(len(x), stack)
             prepared.append(operand.normalize(len(x), x, *(norm or _NO_NORM), form, values))
@@ -229,7 +247,8 @@ class CpuBackend:
         residual: Tensor | None = None,
     ) -> list[list[Step]]:
         """The steps of its four stages."""
-        (form, inputs), (_, activated) = self._operand(len(x), gate_up), self._operand(len(out), down)
+        form, inputs = self._operand(len(x), gate_up)
+        _, activated = self._operand(len(out), down)
         projected = self._program.empty(len(out), gate_up.rows)
         return [
             [operand.normalize(len(x), x, *norm, form, inputs), *jobs.steps],

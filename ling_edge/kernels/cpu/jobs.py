@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ling_edge.format.schemes import SCHEMES, TILE, Matrix, Scheme
 from ling_edge.kernels.cpu import matmul
-from ling_edge.kernels.cpu.compilation import Step
-from ling_edge.kernels.cpu.program import Program
+from ling_edge.kernels.cpu.codegen.compilation import Step
+from ling_edge.kernels.cpu.execution.program import Program
 from ling_edge.kernels.cpu.tile import TILE_ROWS
 from ling_edge.kernels.interface import ExpertBank, Routes
 
@@ -32,7 +32,8 @@ class Stack(NamedTuple):
 
 def expert_stacks(bank: ExpertBank) -> tuple[Stack, Stack]:
     """gate_up and down, by slot."""
-    pool, layout = bank.pool, bank.layout
+    pool = bank.pool
+    layout = bank.layout
 
     def stack(offset: int, rows: int, columns: int) -> Stack:
         shape = layout.scheme.packed_shape(rows, columns)

@@ -3,15 +3,16 @@
 import numpy as np
 
 from ling_edge.format.architecture import HEAD, TAPS
-from ling_edge.kernels.cpu.compilation import Floats, kernel, scratch
-from ling_edge.kernels.cpu.isa import ISA
+from ling_edge.kernels.cpu.codegen.compilation import Floats, kernel, scratch
+from ling_edge.kernels.cpu.codegen.isa import ISA
+from ling_edge.kernels.cpu.codegen.vector import exp, fma, inline, load, prefetch, sigmoid, splat, store, total
 from ling_edge.kernels.cpu.operand import inverse_rms
-from ling_edge.kernels.cpu.vector import exp, fma, inline, load, prefetch, sigmoid, splat, store, total
 from ling_edge.kernels.interface import UNIT_EPSILON
 
 STRIP = 4 * ISA.lanes  # value columns updated at a time, so that they stay in the first-level cache
 _BLOCK = 32  # tokens prepared at a time
-_LANES, _LINE = 32, 16
+_LANES = 32
+_LINE = 16
 _QUERY, _KEY, _VALUE, _DECAY, _DECAYED_KEY, _BETA = range(0, 6 * HEAD, HEAD)  # where they lie in a token's inputs
 _INPUTS = _BETA + _LINE
 
@@ -39,7 +40,9 @@ def _recur(source: Floats, held: Floats, column: int, inputs: Floats, count: int
         predicted = fma(row, load(inputs, (0, _DECAYED_KEY + key), 1), predicted)
     for t in range(count):
         update = (load(inputs, (t, _VALUE + column), STRIP) - predicted) * inputs[t, _BETA]
-        read, predicted, following = splat(0, STRIP), splat(0, STRIP), min(t + 1, count - 1)
+        read = splat(0, STRIP)
+        predicted = splat(0, STRIP)
+        following = min(t + 1, count - 1)
         for key in range(HEAD):
             row = load(held, (key, 0), STRIP) * load(inputs, (t, _DECAY + key), 1)
             row = fma(update, load(inputs, (t, _KEY + key), 1), row)
@@ -64,10 +67,15 @@ def recur(
     out: Floats,
 ) -> None:
     """A task is one of a head's `parts` ranges of value columns. `out` is not yet normalised or gated."""
-    (tokens, width), head, columns = out.shape, task // parts, HEAD // parts
-    start, inputs = head * HEAD, scratch(np.float32, _BLOCK, _INPUTS)
-    held, spare = scratch(np.float32, HEAD, STRIP), scratch(np.float32, HEAD, HEAD)
-    source, target = memory[head], memory[head] if advance else spare
+    tokens, width = out.shape
+    head = task // parts
+    columns = HEAD // parts
+    start = head * HEAD
+    inputs = scratch(np.float32, _BLOCK, _INPUTS)
+    held = scratch(np.float32, HEAD, STRIP)
+    spare = scratch(np.float32, HEAD, HEAD)
+    source = memory[head]
+    target = memory[head] if advance else spare
     for row in range(HEAD):
         for column in range(task % parts * columns, (task % parts + 1) * columns, _LINE):
             prefetch(source, (row, column))

@@ -3,10 +3,10 @@
 import numpy as np
 
 from ling_edge.format.schemes import TILE
-from ling_edge.kernels.cpu.compilation import Bytes, Floats, Ints, kernel, scratch
+from ling_edge.kernels.cpu.codegen.compilation import Bytes, Floats, Ints, kernel, scratch
+from ling_edge.kernels.cpu.codegen.vector import address, inline, load, prefetch, store
 from ling_edge.kernels.cpu.operand import GROUP
 from ling_edge.kernels.cpu.tile import FETCHES, LINE, MOST_TOKENS, TILE_ROWS, multiply_tile
-from ling_edge.kernels.cpu.vector import address, inline, load, prefetch, store
 
 JOB_ROWS = 64  # so that they stay in the second-level cache
 
@@ -25,12 +25,15 @@ def arrange(task: int, choice: Ints, slots: Ints, places: Ints, jobs: Ints, orde
     for matrix in range(len(places)):
         places[matrix], end = end, end + places[matrix]
         for first in range(places[matrix], end, JOB_ROWS):
-            jobs[made, 0], jobs[made, 1] = slots[matrix] if routes else matrix, first
-            jobs[made, 2], made = min(first + JOB_ROWS, end), made + 1
+            jobs[made, 0] = slots[matrix] if routes else matrix
+            jobs[made, 1] = first
+            jobs[made, 2] = min(first + JOB_ROWS, end)
+            made = made + 1
     count[0] = made
     for row in range(len(order)):
         matrix = choice[row // routes, row % routes] if routes else row % len(places)
-        order[places[matrix]], places[matrix] = row, places[matrix] + 1
+        order[places[matrix]] = row
+        places[matrix] = places[matrix] + 1
 
 
 @inline
@@ -63,14 +66,16 @@ def multiply(
 
     `matrices` is [count, tiles, tile bytes], and `residual` may be empty.
     """
-    blocks, share = matrices.shape[1] * TILE // TILE_ROWS, len(out) // len(operand)
-    first, end, column = jobs[task // blocks, 1], jobs[task // blocks, 2], task % blocks * TILE_ROWS
-    tiles, rows = _tiles(matrices, jobs, task, blocks), scratch(np.int64, MOST_TOKENS, 2)
+    blocks = matrices.shape[1] * TILE // TILE_ROWS
+    share = len(out) // len(operand)
+    first = jobs[task // blocks, 1]
+    end = jobs[task // blocks, 2]
+    column = task % blocks * TILE_ROWS
+    tiles = _tiles(matrices, jobs, task, blocks)
+    rows = scratch(np.int64, MOST_TOKENS, 2)
     # The next task's weights are fetched in order, at an even pace over all of this one's passes.
-    coming, fetches = (
-        tiles if following < 0 else _tiles(matrices, jobs, following, blocks),
-        columns // GROUP * FETCHES[scheme],
-    )
+    coming = tiles if following < 0 else _tiles(matrices, jobs, following, blocks)
+    fetches = columns // GROUP * FETCHES[scheme]
     unfetched = 0 if following < 0 else matrices.shape[2]  # bytes of each tile
     while first < end:
         tokens = _most_tokens(end - first)
@@ -83,5 +88,6 @@ def multiply(
         multiply_tile(scheme, tiles, columns, tokens, address(rows, (0, 0)), coming, stride)
         for row in order[first : first + tokens] if len(residual) else order[:0]:
             store(out, (row, column), load(out, (row, column), TILE_ROWS) + load(residual, (row, column), TILE_ROWS))
-        first, unfetched = first + tokens, max(unfetched - stride * fetches, 0)
+        first = first + tokens
+        unfetched = max(unfetched - stride * fetches, 0)
         coming += stride * fetches * TILE_ROWS // TILE

@@ -14,9 +14,9 @@ import numpy as np
 
 from ling_edge.format.architecture import WIDTH_STEP
 from ling_edge.format.schemes import HADAMARD, INT4, INT8, ROTATED, Scheme
-from ling_edge.kernels.cpu.compilation import Floats, kernel, scratch
-from ling_edge.kernels.cpu.isa import ISA
-from ling_edge.kernels.cpu.vector import (
+from ling_edge.kernels.cpu.codegen.compilation import Floats, kernel, scratch
+from ling_edge.kernels.cpu.codegen.isa import ISA
+from ling_edge.kernels.cpu.codegen.vector import (
     fma,
     hadamard,
     inline,
@@ -37,11 +37,15 @@ from ling_edge.kernels.cpu.vector import (
 )
 
 FLOATS, INTEGERS, ROTATED_INTEGERS = range(3)  # the forms of an operand
-RUN, GROUP = 32, WIDTH_STEP
-GROUP_WORDS, OUTLIER_WORDS = 38, 12
+RUN = 32
+GROUP = WIDTH_STEP
+GROUP_WORDS = 38
+OUTLIER_WORDS = 12
 # In mean magnitudes of the row. The first is 6.4 deviations of a normal one; 4-bit weights hide twice the noise.
-_OUTLYING, _OUTLYING_ROTATED = 8, 16
-_NIBBLE_ZERO, _BYTE_ZERO = INT4.zero, 0 if ISA.centres_bytes else INT8.zero
+_OUTLYING = 8
+_OUTLYING_ROTATED = 16
+_NIBBLE_ZERO = INT4.zero
+_BYTE_ZERO = 0 if ISA.centres_bytes else INT8.zero
 
 
 def form_for(scheme: Scheme) -> int:
@@ -53,7 +57,8 @@ def row_words(columns: int, form: int) -> int:
 
 
 def _rounder(runs: int) -> Any:
-    halves, sums_word = runs * RUN // HADAMARD, runs * RUN // 4
+    halves = runs * RUN // HADAMARD
+    sums_word = runs * RUN // 4
 
     @inline
     def put(row: Floats, start: int, values: Any, form: int) -> Any:
@@ -73,7 +78,8 @@ def _rounder(runs: int) -> Any:
     return put
 
 
-_put_run, _put_group = _rounder(1), _rounder(GROUP // RUN)
+_put_run = _rounder(1)
+_put_group = _rounder(GROUP // RUN)
 
 
 @inline
@@ -90,18 +96,21 @@ def _prepare(x: Floats, weight: Floats, factor: np.float32, form: int, row: Floa
         for column in range(0, len(x), RUN):
             store(row, column, _run(x, weight, factor, column, form))
         return
-    sizes, group = splat(0, RUN), scratch(np.float32, 1, GROUP)
+    sizes = splat(0, RUN)
+    group = scratch(np.float32, 1, GROUP)
     for column in range(0, len(x), RUN):
         sizes = sizes + magnitude(_run(x, weight, factor, column, form))
     limit = total(sizes) / len(x) * (_OUTLYING_ROTATED if form == ROTATED_INTEGERS else _OUTLYING)
-    count_word, count = len(x) // GROUP * GROUP_WORDS, 0
+    count_word = len(x) // GROUP * GROUP_WORDS
+    count = 0
     for first in range(0, len(x), GROUP):
         for column in range(0, GROUP, RUN):
             store(group, (0, column), _run(x, weight, factor, first + column, form))
         for column in range(0, GROUP if largest(magnitude(load(group, (0, 0), GROUP))) > limit else 0, RUN):
             values = load(group, (0, column), RUN)
             if largest(magnitude(values)) > limit:
-                start, count = count_word + 1 + count * OUTLIER_WORDS, count + 1
+                start = count_word + 1 + count * OUTLIER_WORDS
+                count = count + 1
                 store(group, (0, column), _put_run(row, start, values, form))
                 store_int32(row, start + OUTLIER_WORDS - 1, splat((first + column) // RUN, 1))
         _put_group(row, first // GROUP * GROUP_WORDS, load(group, (0, 0), GROUP), form)
@@ -126,7 +135,8 @@ def normalize(token: int, x: Floats, weight: Floats, epsilon: float, form: int, 
 @kernel("f4[:, :], f8, i8, f4[:, :]")
 def activate(token: int, gate_up: Floats, limit: float, form: int, operand: Floats) -> None:
     """Overwrites the gates."""
-    row, width = gate_up[token], gate_up.shape[1] // 2
+    row = gate_up[token]
+    width = gate_up.shape[1] // 2
     for column in range(0, width, RUN):
         gate, up = load(row, column, RUN), load(row, width + column, RUN)
         store(row, column, minimum(gate * sigmoid(gate), limit) * minimum(maximum(up, -limit), limit))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ling_edge.kernels.cpu.compilation import Floats, Ints, kernel
-from ling_edge.kernels.cpu.vector import fma, inline, load, sigmoid, store
+from ling_edge.kernels.cpu.codegen.compilation import Floats, Ints, kernel
+from ling_edge.kernels.cpu.codegen.vector import fma, inline, load, sigmoid, store
 
 _LANES = 16
 
@@ -31,7 +31,8 @@ def select(
     weights: Floats,
 ) -> None:
     """Overwrites `logits` [T, E padded to whole vectors] with their sigmoids. `work` is [T, E + groups]."""
-    biased, merits = work[token, : len(bias)], work[token, len(bias) :]
+    biased = work[token, : len(bias)]
+    merits = work[token, len(bias) :]
     size = len(bias) // len(merits)
     for expert in range(0, len(bias), _LANES):
         store(logits, (token, expert), sigmoid(load(logits, (token, expert), _LANES)))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ling_edge.kernels.cpu.compilation import Floats, Ints, kernel, scratch
-from ling_edge.kernels.cpu.vector import if_less, inline, load, total
+from ling_edge.kernels.cpu.codegen.compilation import Floats, Ints, kernel, scratch
+from ling_edge.kernels.cpu.codegen.vector import if_less, inline, load, total
 from ling_edge.kernels.interface import LEAST_DRAW_WIDTH
 
 _LANES = 64
@@ -19,25 +19,33 @@ def best_scores(logits: Floats, bias: Floats, best: Floats, tokens: Ints) -> boo
             if total(if_less(scores, max(best[last], -3e38), 0, 1)) == 0:
                 continue
         for token in range(first, min(first + _LANES, len(bias))):
-            score, place = logits[token] + bias[token], last
+            score = logits[token] + bias[token]
+            place = last
             if not score < np.inf:
                 return False
             if score > best[last]:
                 while place and score > best[place - 1]:
-                    best[place], tokens[place], place = best[place - 1], tokens[place - 1], place - 1
-                best[place], tokens[place] = score, token
+                    best[place] = best[place - 1]
+                    tokens[place] = tokens[place - 1]
+                    place = place - 1
+                best[place] = score
+                tokens[place] = token
     return best[0] > -np.inf
 
 
 @kernel("f4[:], f4[:], f8[:], f8[:], i4[:], i8[:]")
 def draw(_: int, logits: Floats, bias: Floats, settings: Floats, uniforms: Floats, position: Ints, out: Ints) -> None:
     """For a top-k of up to LEAST_DRAW_WIDTH."""
-    temperature, top_p, count = settings[0], settings[1], np.int64(settings[2])
-    best, tokens = scratch(np.float64, 1, LEAST_DRAW_WIDTH)[0], scratch(np.int64, 1, LEAST_DRAW_WIDTH)[0]
+    temperature = settings[0]
+    top_p = settings[1]
+    count = np.int64(settings[2])
+    best = scratch(np.float64, 1, LEAST_DRAW_WIDTH)[0]
+    tokens = scratch(np.int64, 1, LEAST_DRAW_WIDTH)[0]
     if not best_scores(logits, bias, best[:count], tokens):
         out[0] = -1
         return
-    top, running = best[0], 0.0
+    top = best[0]
+    running = 0.0
     for place in range(count):  # from scores to the running sum of their weights
         best[place] = running = running + np.exp((best[place] - top) / temperature)
     kept = drawn = 0

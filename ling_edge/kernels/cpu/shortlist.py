@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ling_edge.format.schemes import INT8, SHIFTED, TILE, Matrix
-from ling_edge.kernels.cpu.compilation import Floats, Ints, kernel, scratch
+from ling_edge.kernels.cpu.codegen.compilation import Floats, Ints, kernel, scratch
+from ling_edge.kernels.cpu.codegen.vector import largest, load
+from ling_edge.kernels.cpu.execution.program import run_alone
 from ling_edge.kernels.cpu.operand import inverse_rms
-from ling_edge.kernels.cpu.program import run_alone
 from ling_edge.kernels.cpu.sampling import best_scores
 from ling_edge.kernels.cpu.tile import TILE_ROWS
-from ling_edge.kernels.cpu.vector import largest, load
 from ling_edge.kernels.interface import LEAST_DRAW_WIDTH
 
 _LEAST_ROWS = 16384
@@ -40,7 +40,8 @@ def saved_bytes(head: Matrix) -> int:
 
 
 def coarsen(head: Matrix) -> CoarseHead:
-    shape, words = SHIFTED.packed_shape(head.rows, head.columns), SHIFTED.code_bytes(head.columns) // 4
+    shape = SHIFTED.packed_shape(head.rows, head.columns)
+    words = SHIFTED.code_bytes(head.columns) // 4
     tiles = torch.from_numpy(np.empty(shape, np.uint8))  # numpy asks for huge pages
     run_alone(_upper_nibbles(len(tiles), head.tiles.view(torch.int32), tiles.view(torch.int32)[:, :words]))
     scales = head.tiles[:, INT8.code_bytes(head.columns) :].view(torch.bfloat16)  # [tiles, groups x 16 rows]
@@ -52,7 +53,9 @@ def coarsen(head: Matrix) -> CoarseHead:
 @kernel("i4[:, :], i4[:, :]")
 def _upper_nibbles(tile: int, octets: Ints, nibbles: Ints) -> None:
     for line in range(0, nibbles.shape[1], TILE):
-        first, second, out = octets[tile, 2 * line :], octets[tile, 2 * line + TILE :], nibbles[tile, line:]
+        first = octets[tile, 2 * line :]
+        second = octets[tile, 2 * line + TILE :]
+        out = nibbles[tile, line:]
         for row in range(TILE):
             out[row] = first[row] >> 4 & 0x0F0F0F0F | second[row] & ~0x0F0F0F0F
 
@@ -72,8 +75,11 @@ def choose(
     count: Ints,
 ) -> None:
     """A job of the matrix product for each block of rows that may hold one of the top-k."""
-    best, tokens = scratch(np.float64, 1, LEAST_DRAW_WIDTH)[0], scratch(np.int64, 1, LEAST_DRAW_WIDTH)[0]
-    top_k, squares, made = np.int64(settings[2]), 0.0, 0
+    best = scratch(np.float64, 1, LEAST_DRAW_WIDTH)[0]
+    tokens = scratch(np.int64, 1, LEAST_DRAW_WIDTH)[0]
+    top_k = np.int64(settings[2])
+    squares = 0.0
+    made = 0
     for column in range(len(x)):
         squares += np.float64(x[column] * weight[column]) ** 2
     length = np.sqrt(squares) * inverse_rms(x, epsilon)
@@ -83,5 +89,9 @@ def choose(
         if first + TILE_ROWS <= len(bias):
             peak = largest(load(logits, first, TILE_ROWS) + load(bias, first, TILE_ROWS))
         if peak + margins[block] * length > best[top_k - 1]:
-            jobs[made, 0], jobs[made, 1], jobs[made, 2], order[made], made = block, made, made + 1, block, made + 1
+            jobs[made, 0] = block
+            jobs[made, 1] = made
+            jobs[made, 2] = made + 1
+            order[made] = block
+            made = made + 1
     count[0] = made

@@ -17,17 +17,28 @@ from numba.core import cgutils
 from ling_edge.format import schemes
 from ling_edge.format.architecture import WIDTH_STEP
 from ling_edge.format.schemes import BF16, INT8, ROTATED, SCHEMES, SHIFTED, TILE, Scheme
-from ling_edge.kernels.cpu import vector
-from ling_edge.kernels.cpu.isa import ISA
+from ling_edge.kernels.cpu.codegen import vector
+from ling_edge.kernels.cpu.codegen.isa import ISA
+from ling_edge.kernels.cpu.codegen.vector import (
+    FLOAT,
+    INT16,
+    INT32,
+    INT64,
+    broadcast,
+    call_lanewise,
+    constant,
+    intrinsic,
+)
 from ling_edge.kernels.cpu.operand import GROUP, GROUP_WORDS, OUTLIER_WORDS, RUN
-from ling_edge.kernels.cpu.vector import FLOAT, INT16, INT32, INT64, broadcast, call_lanewise, constant, intrinsic
 
-TILE_ROWS, MOST_TOKENS = ISA.lanes * ISA.vectors, ISA.most_tokens
+TILE_ROWS = ISA.lanes * ISA.vectors
+MOST_TOKENS = ISA.most_tokens
 LINE = 4 * TILE  # bytes: one word of each row of a tile, and a cache line
 # For each GROUP columns: one with every line of codes, and one with every reading of the first side.
-FETCHES = np.array([GROUP * s.bits // 32 + (GROUP // RUN if s.bits == 4 else len(s.sides)) for s in SCHEMES])
+FETCHES = np.array([GROUP * s.bits // 32 + (GROUP // RUN if s.bits == 4 else len(s.metadata)) for s in SCHEMES])
 
-_WORDS, _FLOATS = ir.VectorType(INT32, ISA.lanes), ir.VectorType(FLOAT, ISA.lanes)
+_WORDS = ir.VectorType(INT32, ISA.lanes)
+_FLOATS = ir.VectorType(FLOAT, ISA.lanes)
 _OCTETS = vector.INT8.as_pointer()
 
 Cells = dict[tuple[int, int], ir.Value]  # by token and vector of rows
@@ -35,16 +46,18 @@ Cells = dict[tuple[int, int], ir.Value]  # by token and vector of rows
 
 class _Emitter:
     def __init__(self, builder: ir.IRBuilder, scheme: Scheme, tiles: ir.Value, columns: ir.Value, tokens: int) -> None:
-        self.builder, self.scheme, self.columns = builder, scheme, columns
-        tile_bytes = self.side_offset(len(scheme.sides))
+        self.builder = builder
+        self.scheme = scheme
+        self.columns = columns
+        tile_bytes = self.metadata_offset(len(scheme.metadata))
         self.tiles = [self.at(tiles, tile_bytes, row // TILE) for row in range(0, TILE_ROWS, ISA.lanes)]
         self.cells = list(product(range(tokens), range(ISA.vectors)))
         self.totals = self.variables(_FLOATS(None))
         self.coming: tuple[ir.Value, ir.Value] | None = None  # a variable with the address to prefetch, and its stride
 
-    def side_offset(self, side: int) -> ir.Value:
+    def metadata_offset(self, field: int) -> ir.Value:
         """It grows evenly with the columns, from what the sides that cover a whole row take."""
-        one, two = (self.scheme.side_offset(side, steps * WIDTH_STEP) for steps in (1, 2))
+        one, two = (self.scheme.metadata_offset(field, steps * WIDTH_STEP) for steps in (1, 2))
         return self.builder.add(self.times(self.over(self.columns, WIDTH_STEP), two - one), INT64(2 * one - two))
 
     def times(self, value: ir.Value, factor: int) -> ir.Value:
@@ -89,14 +102,16 @@ class _Emitter:
             for number, tile in enumerate(self.tiles)
         ]
 
-    def side(self, side: int, group: ir.Value) -> list[ir.Value]:
+    def field(self, field: int, group: ir.Value) -> list[ir.Value]:
         """One group's entries, per vector of rows: floats, or the bits of int16."""
-        builder, dtype, vectors = self.builder, self.scheme.sides[side].dtype, []
+        builder = self.builder
+        dtype = self.scheme.metadata[field].dtype
+        vectors = []
         kind = _FLOATS if dtype.itemsize == 4 else ir.VectorType(INT16, ISA.lanes)
-        if side == 0:
+        if field == 0:
             self.fetch()
         for number, tile in enumerate(self.tiles):
-            start = self.at(builder.gep(tile, [self.side_offset(side)]), group, TILE * dtype.itemsize)
+            start = self.at(builder.gep(tile, [self.metadata_offset(field)]), group, TILE * dtype.itemsize)
             values = self.read(start, dtype.itemsize * (number * ISA.lanes % TILE), kind)
             if dtype is torch.bfloat16:
                 values = builder.bitcast(builder.shl(builder.zext(values, _WORDS), _word(16)), _FLOATS)
@@ -113,7 +128,7 @@ class _Emitter:
                 self.add_record([self.at(row, group, 4 * GROUP_WORDS) for row in inputs], self.times(group, runs), runs)
             else:
                 self.add_floats(sums := self.variables(_FLOATS(None)), inputs, group, INT64(GROUP))
-                scales = self.side(0, group)
+                scales = self.field(0, group)
                 for cell in self.cells:
                     self.update(self.totals[cell], _add_product, self.builder.load(sums[cell]), scales[cell[1]])
 
@@ -126,19 +141,23 @@ class _Emitter:
 
     def add_record(self, records: list[ir.Value], first_run: ir.Value, runs: int) -> None:
         """Each token's record of that many runs, as operand.py lays it out."""
-        builder, scheme, zeros_word = self.builder, self.scheme, runs * RUN // 4
+        builder = self.builder
+        scheme = self.scheme
+        zeros_word = runs * RUN // 4
         whole = scheme in (INT8, ROTATED)  # their sums stay integers throughout a record
         sums = self.variables((_WORDS if whole else _FLOATS)(None))
         for token, number in self.cells if scheme is INT8 else ():
             builder.store(self.spread(records[token], zeros_word + runs), sums[token, number])
         with self.loop(INT64(runs)) as index:
-            run, inputs = builder.add(first_run, index), [self.at(record, index, RUN) for record in records]
+            run = builder.add(first_run, index)
+            inputs = [self.at(record, index, RUN) for record in records]
             zeros = [self.at(self.at(record, index, 4), INT64(zeros_word), 4) for record in records]
             add_run = self.add_bytes if scheme is INT8 else self.add_rotated if whole else self.add_nibbles
             add_run(sums, run, inputs, zeros)
-        scales = self.side(0, self.over(first_run, GROUP // RUN)) if scheme is INT8 else None
+        scales = self.field(0, self.over(first_run, GROUP // RUN)) if scheme is INT8 else None
         for token, number in self.cells:
-            value, scale = builder.load(sums[token, number]), self.spread(records[token], zeros_word + runs + 1, FLOAT)
+            value = builder.load(sums[token, number])
+            scale = self.spread(records[token], zeros_word + runs + 1, FLOAT)
             scale = builder.fmul(scale, scales[number]) if scales else scale
             value = builder.sitofp(value, _FLOATS) if whole else value
             self.update(self.totals[token, number], _add_product, value, scale)
@@ -151,7 +170,8 @@ class _Emitter:
 
     def nibble_sums(self, run: ir.Value, inputs: list[ir.Value], lines: range) -> Iterator[tuple[int, int, ir.Value]]:
         """Each cell with its partial sum over those lines of a run, a token at a time so that few are alive."""
-        builder, planes = self.builder, {}
+        builder = self.builder
+        planes = {}
         for line in lines:
             words = self.words(self.times(run, RUN // 8), line)
             for plane in range(2):
@@ -166,11 +186,13 @@ class _Emitter:
             yield from ((token, number, partial) for number, partial in enumerate(partials))
 
     def add_nibbles(self, sums: Cells, run: ir.Value, inputs: list[ir.Value], zeros: list[ir.Value]) -> None:
-        builder, scheme = self.builder, self.scheme
+        builder = self.builder
+        scheme = self.scheme
         group = self.over(run, scheme.group // RUN)
-        scales, *shifts = (self.side(side, group) for side in range(len(scheme.sides)))
+        scales, *shifts = (self.field(field, group) for field in range(len(scheme.metadata)))
         for token, number, partial in self.nibble_sums(run, inputs, range(RUN // 8)):
-            value, zero = ISA.widen(builder, partial), self.spread(zeros[token], 0)
+            value = ISA.widen(builder, partial)
+            zero = self.spread(zeros[token], 0)
             if scheme is SHIFTED:  # `zero` is -8 times the sum of the activations
                 eighth = builder.fmul(shifts[0][number], constant(FLOAT, 1 / scheme.zero, ISA.lanes))
                 self.update(sums[token, number], _add_product, builder.sitofp(zero, _FLOATS), eighth)
@@ -179,7 +201,7 @@ class _Emitter:
             self.update(sums[token, number], _add_product, builder.sitofp(value, _FLOATS), scales[number])
 
     def add_rotated(self, sums: Cells, run: ir.Value, inputs: list[ir.Value], zeros: list[ir.Value]) -> None:
-        grids = [_rotated_grid(self.builder, pairs) for pairs in self.side(0, run)]
+        grids = [_rotated_grid(self.builder, pairs) for pairs in self.field(0, run)]
         for half in range(2):
             for token, number, partial in self.nibble_sums(run, inputs, range(2 * half, 2 * half + 2)):
                 self.update(sums[token, number], ISA.add_scaled, partial, grids[number][half])
@@ -190,7 +212,8 @@ class _Emitter:
         per_word = 32 // self.scheme.bits
         with self.loop(self.over(columns, per_word)) as index:
             line = self.builder.add(self.times(group, GROUP // per_word), index)
-            words, rows = self.words(line, 0), [self.at(row, line, 4 * per_word) for row in inputs]
+            words = self.words(line, 0)
+            rows = [self.at(row, line, 4 * per_word) for row in inputs]
             for place in range(per_word):
                 values = [self.decode(word, place) for word in words]
                 for token, number in self.cells:
@@ -198,7 +221,8 @@ class _Emitter:
                     self.update(sums[token, number], _add_product, values[number], x)
 
     def decode(self, words: ir.Value, place: int) -> ir.Value:
-        builder, bits = self.builder, self.scheme.bits
+        builder = self.builder
+        bits = self.scheme.bits
         top = builder.shl(words, _word(32 - bits * (place + 1)))
         if self.scheme is BF16:
             return builder.bitcast(builder.and_(top, _word(0xFFFF0000)), _FLOATS)
@@ -207,7 +231,8 @@ class _Emitter:
         return builder.fmul(small, constant(FLOAT, 2.0**120, ISA.lanes))
 
     def write(self, outputs: list[ir.Value], add: bool) -> None:
-        builder, factors = self.builder, self.side(1, INT64(0)) if self.scheme is ROTATED else None
+        builder = self.builder
+        factors = self.field(1, INT64(0)) if self.scheme is ROTATED else None
         for token, number in self.cells:
             value = builder.load(self.totals[token, number])
             if factors:
@@ -256,7 +281,8 @@ def multiply_tile(
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         chosen, tiles, columns, tokens, rows, coming, stride = arguments
-        tiles, rows = builder.inttoptr(tiles, _OCTETS), builder.inttoptr(rows, _OCTETS.as_pointer())
+        tiles = builder.inttoptr(tiles, _OCTETS)
+        rows = builder.inttoptr(rows, _OCTETS.as_pointer())
 
         def addresses(token: ir.Value) -> list[ir.Value]:
             return [
@@ -274,7 +300,8 @@ def multiply_tile(
                         emitter.write(list(outputs), add=False)
                 if scheme.zero:
                     with cgutils.for_range(builder, tokens) as loop:
-                        (row, output), emitter = addresses(loop.index), _Emitter(builder, scheme, tiles, columns, 1)
+                        row, output = addresses(loop.index)
+                        emitter = _Emitter(builder, scheme, tiles, columns, 1)
                         emitter.add_outliers(row)
                         emitter.write([output], add=True)
 

@@ -48,7 +48,8 @@ def prepare(
     ROTATE: tl.constexpr,
 ) -> None:
     """operand * scales = x, or norm(x), or with a `limit` the SwiGLU of x's two halves."""
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, PADDED)[None, :]
     inside = (row < count) & (column < COLUMNS)
     values = tl.load(x + row * stride + column, inside, 0)
     if limit is not None:

@@ -10,7 +10,8 @@ from ling_edge.kernels.cuda.overlap import await_inputs
 
 @triton.jit
 def _rotated(x: tl.tensor, rotations: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    cos, sin = tl.load(rotations + (lane & -2)), tl.load(rotations + (lane | 1))
+    cos = tl.load(rotations + (lane & -2))
+    sin = tl.load(rotations + (lane | 1))
     return tl.load(x + lane) * cos + tl.load(x + (lane ^ 1)) * tl.where(lane % 2 == 0, -sin, sin)
 
 
@@ -25,9 +26,12 @@ def append(
     position: tl.tensor,
     OVERLAP: tl.constexpr,
 ) -> None:
-    token, column, lane = tl.program_id(0), tl.arange(0, LATENT), tl.arange(0, ROPE)
+    token = tl.program_id(0)
+    column = tl.arange(0, LATENT)
+    lane = tl.arange(0, ROPE)
     await_inputs(OVERLAP)
-    place, latent = tl.load(position) + token, tl.load(compressed + token * stride + column)
+    place = tl.load(position) + token
+    latent = tl.load(compressed + token * stride + column)
     entry = entries + place * CACHE_WIDTH
     tl.store(entry + column, latent * inverse_rms(latent, epsilon, LATENT) * tl.load(norm + column))
     tl.store(entry + LATENT + lane, _rotated(compressed + token * stride + LATENT, rotations + place * ROPE, lane))
@@ -59,28 +63,37 @@ def attend(
     start = tl.load(position)
     length = start + (tl.minimum(first + ROWS, count * HEADS) - 1) // HEADS + 1
     if split * BLOCK < length:
-        wanted, column, lane = first + tl.arange(0, ROWS)[:, None], tl.arange(0, LATENT), tl.arange(0, ROPE)
+        wanted = first + tl.arange(0, ROWS)[:, None]
+        column = tl.arange(0, LATENT)
+        lane = tl.arange(0, ROPE)
         row = tl.minimum(wanted, count * HEADS - 1)
-        token, head = row // HEADS, row % HEADS
+        token = row // HEADS
+        head = row % HEADS
         plain = tl.load(absorbed + row * LATENT + column[None, :])
         source = query + token * query_stride + head * (HEAD + ROPE) + HEAD
         turned = _rotated(source, rotations + (start + token) * ROPE, lane[None, :])
         scale = fp16_scale(tl.maximum(tl.max(tl.abs(plain), 1), tl.max(tl.abs(turned), 1)))[:, None]
-        plain, turned = (plain * (1 / scale)).to(tl.float16), (turned * (1 / scale)).to(tl.float16)
+        plain = (plain * (1 / scale)).to(tl.float16)
+        turned = (turned * (1 / scale)).to(tl.float16)
 
-        peak, weight = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+        peak = tl.full((ROWS,), -1e30, tl.float32)
+        weight = tl.zeros((ROWS,), tl.float32)
         mixed = tl.zeros((ROWS, LATENT), tl.float32)
         for begin in range(split * BLOCK, length, SPLITS * BLOCK):
             place = begin + tl.arange(0, BLOCK)
             entry = entries + tl.minimum(place, length - 1)[:, None] * CACHE_WIDTH
-            latents, keys = tl.load(entry + column[None, :]), tl.load(entry + LATENT + lane[None, :])
+            latents = tl.load(entry + column[None, :])
+            keys = tl.load(entry + LATENT + lane[None, :])
             scores = tl.dot(plain, tl.trans(latents), tl.dot(turned, tl.trans(keys))) * (scale * ATTENTION_SCALE)
             scores = tl.where(place[None, :] <= start + token, scores, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
-            keep, shares = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
+            keep = tl.exp(peak - new_peak)
+            shares = tl.exp(scores - new_peak[:, None])
             mixed = tl.dot(shares.to(tl.float16), latents, mixed * keep[:, None])
-            peak, weight = new_peak, weight * keep + tl.sum(shares, 1)
-        weight, inside = tl.maximum(weight, 1e-30), wanted < count * HEADS
+            peak = new_peak
+            weight = weight * keep + tl.sum(shares, 1)
+        weight = tl.maximum(weight, 1e-30)
+        inside = wanted < count * HEADS
         tl.store(partials + (row * SPLITS + split) * LATENT + column[None, :], mixed * (1 / weight)[:, None], inside)
         tl.store(log_weights + row * SPLITS + split, (peak + tl.log(weight))[:, None], inside)
 
@@ -100,7 +113,9 @@ def merge(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Joins the splits and applies the gates, giving each head's mixture of latents [T H, 512]."""
-    row, column, split = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, SPLITS)
+    row = tl.program_id(0)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    split = tl.arange(0, SPLITS)
     await_inputs(OVERLAP)
     used = split * BLOCK <= tl.load(position) + row // HEADS
     parts = tl.load(partials + (row * SPLITS + split[:, None]) * LATENT + column[None, :], used[:, None], 0)

@@ -17,7 +17,6 @@ from ling_edge.kernels.cuda.tuning import Launch, Tuning
 from ling_edge.kernels.interface import (
     DECODE_TOKENS,
     LEAST_DRAW_WIDTH,
-    Draw,
     ExpertBank,
     ExpertBatch,
     KdaState,
@@ -28,6 +27,7 @@ from ling_edge.kernels.interface import (
     Norm,
     Router,
     Routes,
+    SamplingBuffers,
 )
 
 _TALL = 4096  # rows
@@ -49,7 +49,8 @@ class CudaBackend:
     prefill_chunk = 4096
 
     def __init__(self, device: torch.device, tuning: Tuning | None = None) -> None:
-        self.device, self.tuning = device, tuning or Tuning()
+        self.device = device
+        self.tuning = tuning or Tuning()
         self.overlap = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._capturing: torch.cuda.Stream | None = None
@@ -64,7 +65,7 @@ class CudaBackend:
         overlap = {"OVERLAP": self.overlap, "launch_pdl": self.overlap} if "OVERLAP" in kernel.arg_names else {}
         return {"enable_fp_fusion": True, **overlap}  # Triton 3.10 turns fusion off by default
 
-    def batch(self, work: Callable[[], Tensor], /) -> Tensor:
+    def defer(self, work: Callable[[], Tensor], /) -> Tensor:
         return work()
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
@@ -81,7 +82,8 @@ class CudaBackend:
 
     def _capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         # Graphs share their scratch memory, so none may be replayed while the result of a later one is in use.
-        graph, pool = torch.cuda.CUDAGraph(), next((earlier.pool() for earlier in self._graphs), None)
+        graph = torch.cuda.CUDAGraph()
+        pool = next((earlier.pool() for earlier in self._graphs), None)
         self._capturing = self._capturing or torch.cuda.Stream()
         # Not torch.cuda.graph: it collects garbage and empties the allocator's cache, which holds the prefill's memory.
         torch.cuda.synchronize()
@@ -102,16 +104,24 @@ class CudaBackend:
         self.launch(embed, (hidden // WIDTH_STEP, len(tokens)), table, tokens, out, hidden, WIDTH_STEP, num_warps=1)
         return out
 
-    def draw(self, logits: Tensor, how: Draw, position: Tensor) -> Tensor:
-        if how.width != LEAST_DRAW_WIDTH:
-            return reference.draw(logits, how, position)
+    def draw(self, logits: Tensor, buffers: SamplingBuffers, position: Tensor) -> Tensor:
+        if buffers.width != LEAST_DRAW_WIDTH:
+            return reference.draw(logits, buffers, position)
         blocks = cdiv(len(logits), self.tuning.shortlist["BLOCK"])
-        keys, token = self.empty(blocks * how.width, dtype=torch.int64), self.empty(1, dtype=torch.int64)
+        keys = self.empty(blocks * buffers.width, dtype=torch.int64)
+        token = self.empty(1, dtype=torch.int64)
         self.launch(
-            sampling.shortlist, (blocks,), logits, how.bias, keys, len(logits), how.width, **self.tuning.shortlist
+            sampling.shortlist,
+            (blocks,),
+            logits,
+            buffers.bias,
+            keys,
+            len(logits),
+            buffers.width,
+            **self.tuning.shortlist,
         )
-        shape = len(keys), next_power_of_2(len(keys)), how.width
-        self.launch(sampling.draw, (1,), keys, how.settings, how.uniforms, position, token, *shape, num_warps=8)
+        shape = len(keys), next_power_of_2(len(keys)), buffers.width
+        self.launch(sampling.draw, (1,), keys, buffers.settings, buffers.uniforms, position, token, *shape, num_warps=8)
         return token
 
     def linear(
@@ -132,12 +142,15 @@ class CudaBackend:
                 self._matmul(operand, extra, out[:, matrix.rows :], self.tuning.matmul)
         return out[:, : matrix.rows + (extra.rows if extra else 0)]
 
-    def score(self, x: Tensor, head: Matrix, norm: Norm, how: Draw) -> Tensor:
+    def score(self, x: Tensor, head: Matrix, norm: Norm, buffers: SamplingBuffers) -> Tensor:
         return self.linear(x, head, norm=norm)
 
     def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
-        (tokens, hidden), count = x.shape, router.experts_per_token
-        logits, inputs, strip = self.empty(tokens, _padded_rows(router.matrix)), None, math.gcd(hidden, _STRIP)
+        tokens, hidden = x.shape
+        count = router.experts_per_token
+        logits = self.empty(tokens, _padded_rows(router.matrix))
+        inputs = None
+        strip = math.gcd(hidden, _STRIP)
         if tokens <= DECODE_TOKENS:
             self._matvec(x, router.matrix, logits, norm=norm)
             inputs = self.empty(tokens, hidden)
@@ -156,7 +169,8 @@ class CudaBackend:
         if len(x) <= DECODE_TOKENS:
             return self._fused_feed_forward(x, norm, mlp, routes)
         operand = self._prepare(x, norm=norm)
-        projected, out = self.empty(len(x), mlp.gate_up.rows), self.empty(*x.shape)
+        projected = self.empty(len(x), mlp.gate_up.rows)
+        out = self.empty(*x.shape)
         self._matmul(operand, mlp.gate_up, projected, self.tuning.matmul)
         self._matmul(self._prepare(projected, limit=mlp.limit), mlp.down, out, self.tuning.matmul, residual=x)
         if routes:
@@ -165,9 +179,13 @@ class CudaBackend:
         return out
 
     def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
-        tokens, heads, tuning = len(projected), len(state.memory), self.tuning
-        width, chunks = heads * HEAD, cdiv(tokens, kda.CHUNK.value)
-        source, out = (projected, projected.stride(0), tokens, state.window), self.empty(tokens, width)
+        tokens = len(projected)
+        heads = len(state.memory)
+        tuning = self.tuning
+        width = heads * HEAD
+        chunks = cdiv(tokens, kda.CHUNK.value)
+        source = (projected, projected.stride(0), tokens, state.window)
+        out = self.empty(tokens, width)
         gates = weights.convolution, weights.decay_rate, weights.decay_bias, weights.decay_floor
         target = int(advance), out, width
         if tokens <= DECODE_TOKENS:
@@ -188,9 +206,12 @@ class CudaBackend:
         )
 
     def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
-        tokens, heads, source = len(query), query.shape[1] // (HEAD + ROPE), (compressed, compressed.stride(0))
+        tokens = len(query)
+        heads = query.shape[1] // (HEAD + ROPE)
+        source = (compressed, compressed.stride(0))
         settings = self.tuning.decode_attention if tokens <= DECODE_TOKENS else self.tuning.prefill_attention
-        rows, splits = tokens * heads, settings["SPLITS"]
+        rows = tokens * heads
+        splits = settings["SPLITS"]
         self.append(compressed, weights, cache)
         absorbed = self._per_head(query.unflatten(1, (heads, -1))[..., :HEAD], weights.key_up)
         partials = self.empty(rows, splits, LATENT), self.empty(rows, splits)
@@ -198,7 +219,8 @@ class CudaBackend:
         self.launch(
             attention.attend, grid, query, query.stride(0), absorbed, tokens, *cache, *partials, heads, **settings
         )
-        mixed, columns = self.empty(tokens, heads, LATENT), LATENT if splits == 1 else HEAD
+        mixed = self.empty(tokens, heads, LATENT)
+        columns = LATENT if splits == 1 else HEAD
         shape = heads, splits, settings["BLOCK"], columns
         self.launch(attention.merge, (rows, LATENT // columns), *partials, cache.position, *source, mixed, *shape)
         return self._per_head(mixed, weights.value_up)
@@ -237,10 +259,13 @@ class CudaBackend:
         )
 
     def _fused_feed_forward(self, x: Tensor, norm: Norm, mlp: Mlp, routes: Routes | None) -> Tensor:
-        (tokens, hidden), tuning = x.shape, self.tuning
+        tokens, hidden = x.shape
+        tuning = self.tuning
         shape: dict[str, Any] = {"HIDDEN": hidden, "MLP_CODE": mlp.down.scheme.code, "MLP_WIDTH": mlp.down.columns}
         if routes:
-            bank, layout, count = routes.bank, routes.bank.layout, routes.experts.shape[1]
+            bank = routes.bank
+            layout = routes.bank.layout
+            count = routes.experts.shape[1]
             if bank.supply:
                 bank.supply.fetch(routes.experts)
             shape |= {"CODE": layout.scheme.code, "WIDTH": layout.width, "ROUTES": count}
@@ -252,7 +277,8 @@ class CudaBackend:
             shape |= dict.fromkeys(("pool", "slots", "experts", "CODE", "RECORD_BYTES")) | {"WIDTH": 0, "ROUTES": 0}
             first, second = {"weights": None, "inputs": None, "limit": 0.0}, {"DOWN_OFFSET": 0}
         width = shape["MLP_WIDTH"] + shape["ROUTES"] * shape["WIDTH"]
-        activated, out = self.empty(tokens, width), self.empty(tokens, hidden)
+        activated = self.empty(tokens, width)
+        out = self.empty(tokens, hidden)
         grid = tokens, width // tuning.gate_up["ROWS"]
         arguments = x, *norm, mlp.gate_up.tiles, mlp.limit, activated
         self.launch(matvec.gate_up, grid, *arguments, **shape, **first, **tuning.gate_up)
@@ -268,8 +294,10 @@ class CudaBackend:
         dtype: torch.dtype = torch.float16,
         rotate: bool = False,
     ) -> _Operand:
-        count, columns = len(x), x.shape[1] if limit is None else x.shape[1] // 2
-        operand, padded = _Operand(self.empty(count, columns, dtype=dtype), self.empty(count)), next_power_of_2(columns)
+        count = len(x)
+        columns = x.shape[1] if limit is None else x.shape[1] // 2
+        operand = _Operand(self.empty(count, columns, dtype=dtype), self.empty(count))
+        padded = next_power_of_2(columns)
         rows = cdiv(2048, padded)
         arguments = x, x.stride(0), count, *(norm or _NO_NORM), limit, *operand, columns, rows, padded, rotate
         self.launch(activations.prepare, (cdiv(count, rows),), *arguments, num_warps=8 if padded > 2048 else 4)
@@ -278,7 +306,8 @@ class CudaBackend:
     def _matmul(
         self, operand: _Operand, matrix: Matrix, out: Tensor, settings: Launch, residual: Tensor | None = None
     ) -> None:
-        tokens, rows = len(out), _padded_rows(matrix)
+        tokens = len(out)
+        rows = _padded_rows(matrix)
         heads = len(operand.values) // tokens
         settings = settings | {"ROWS": min(settings["ROWS"], rows & -rows)}
         grid = cdiv(tokens, settings["TOKENS"]), rows // settings["ROWS"]
@@ -288,17 +317,22 @@ class CudaBackend:
         )
 
     def _add_grouped_experts(self, operand: _Operand, routes: Routes, out: Tensor) -> None:
-        bank, layout, settings = routes.bank, routes.bank.layout, self.tuning.grouped
-        (tokens, count), experts = routes.experts.shape, len(bank.slots)
+        bank = routes.bank
+        layout = routes.bank.layout
+        settings = self.tuning.grouped
+        tokens, count = routes.experts.shape
+        experts = len(bank.slots)
         ranked, order = routes.experts.flatten().sort()
         edges = torch.arange(experts + 1, dtype=torch.int32, device=self.device)
         starts = torch.searchsorted(ranked, edges, out_int32=True)
         blocks = len(order) // settings["TOKENS"] + min(experts, len(order))
 
-        projected, routed = self.empty(len(order), 2 * layout.width), self.empty(len(order), layout.hidden)
+        projected = self.empty(len(order), 2 * layout.width)
+        routed = self.empty(len(order), layout.hidden)
 
         def through(operand: _Operand, slots: Tensor, starts: Tensor, result: Tensor, offset: int, share: int) -> None:
-            arguments, rows = (*operand, order, starts, bank.pool, slots, result, layout.scheme.code), result.shape[1]
+            arguments = (*operand, order, starts, bank.pool, slots, result, layout.scheme.code)
+            rows = result.shape[1]
             shape = operand.values.shape[1], rows, experts, layout.record_bytes, offset, share
             self.launch(matmul.grouped, (rows // settings["ROWS"], blocks), *arguments, *shape, **settings)
 

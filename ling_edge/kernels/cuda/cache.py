@@ -17,7 +17,7 @@ def assign(
     count: int,
     first_key: int,
     slots: tl.tensor,
-    homes: tl.tensor,
+    host_slots: tl.tensor,
     usage: tl.tensor,
     priority: tl.tensor,
     policy: tl.tensor,
@@ -35,12 +35,15 @@ def assign(
     is that score, and infinite for an expert that cannot be evicted. `jobs` gets a count, then a JOB for each.
     """
     await_inputs(OVERLAP)
-    own, place, counter = tl.arange(0, EXPERTS), tl.arange(0, ROUTES), tl.arange(0, COUNTERS)[:, None]
+    own = tl.arange(0, EXPERTS)
+    place = tl.arange(0, ROUTES)
+    counter = tl.arange(0, COUNTERS)[:, None]
     keys = first_key + own
     uses = tl.sum((tl.load(routes + place, place < count, -1)[:, None] == own[None, :]).to(tl.int32), 0)
     counters = usage + counter * KEYS + keys[None, :]
     counts = tl.load(counters) * tl.load(policy + counter) + uses[None, :].to(tl.float32)
-    scores, cached = tl.sum(counts * tl.load(policy + COUNTERS + counter), 0), tl.load(slots + keys) >= 0
+    scores = tl.sum(counts * tl.load(policy + COUNTERS + counter), 0)
+    cached = tl.load(slots + keys) >= 0
     tl.debug_barrier()  # several threads may hold a value that one of them stores
     tl.store(counters, counts)
     tl.store(priority + keys, tl.where(cached & (uses == 0), scores, float("inf")))
@@ -51,8 +54,9 @@ def assign(
     while job < total:
         tl.debug_barrier()
         expert = tl.min(missing)
-        _replace(_least(priority, KEYS, SCAN), first_key + expert, slots, homes, priority, jobs + 1 + job * JOB)
-        missing, job = tl.where(own == expert, EXPERTS, missing), job + 1
+        _replace(_least(priority, KEYS, SCAN), first_key + expert, slots, host_slots, priority, jobs + 1 + job * JOB)
+        missing = tl.where(own == expert, EXPERTS, missing)
+        job = job + 1
     tl.debug_barrier()
     tl.store(priority + keys, scores, uses > 0)
 
@@ -61,7 +65,8 @@ def assign(
 def _least(priority: tl.tensor, KEYS: tl.constexpr, SCAN: tl.constexpr) -> tl.tensor:
     """The first key with the least. They are read again for each miss: they would not fit in registers."""
     lanes = tl.arange(0, SCAN)
-    least, keys = tl.full((SCAN,), float("inf"), tl.float32), lanes
+    least = tl.full((SCAN,), float("inf"), tl.float32)
+    keys = lanes
     for first in tl.static_range(0, KEYS, SCAN):
         values = tl.load(priority + first + lanes, first + lanes < KEYS, float("inf"))
         least, keys = tl.minimum(values, least), tl.where(values < least, first + lanes, keys)
@@ -70,20 +75,21 @@ def _least(priority: tl.tensor, KEYS: tl.constexpr, SCAN: tl.constexpr) -> tl.te
 
 @triton.jit
 def _replace(
-    evicted: tl.tensor, key: tl.tensor, slots: tl.tensor, homes: tl.tensor, priority: tl.tensor, job: tl.tensor
+    evicted: tl.tensor, key: tl.tensor, slots: tl.tensor, host_slots: tl.tensor, priority: tl.tensor, job: tl.tensor
 ) -> None:
     """An evicted expert with no home in RAM takes the newcomer's, so RAM need not hold what the GPU does."""
-    slot, home = tl.load(slots + evicted), tl.load(homes + key)
-    swap = (tl.load(homes + evicted) < 0) & (home >= 0)
+    slot = tl.load(slots + evicted)
+    host_slot = tl.load(host_slots + key)
+    swap = (tl.load(host_slots + evicted) < 0) & (host_slot >= 0)
     tl.debug_barrier()
     tl.store(slots + evicted, -1)
     tl.store(slots + key, slot)
     tl.store(priority + evicted, float("inf"))
-    tl.store(homes + evicted, home, swap)
-    tl.store(homes + key, -1, swap)
+    tl.store(host_slots + evicted, host_slot, swap)
+    tl.store(host_slots + key, -1, swap)
     tl.store(job, key)
     tl.store(job + 1, slot)
-    tl.store(job + 2, home)
+    tl.store(job + 2, host_slot)
     tl.store(job + 3, tl.where(swap, evicted, -1))
 
 
@@ -98,12 +104,14 @@ def fill(
 ) -> None:
     """Each block moves the same WORDS words of every job's record. The link carries both directions at once."""
     await_inputs(OVERLAP)
-    words, job, total = tl.program_id(0) * WORDS + tl.arange(0, WORDS), 0, tl.load(jobs)
+    words = tl.program_id(0) * WORDS + tl.arange(0, WORDS)
+    job = 0
+    total = tl.load(jobs)
     while job < total:
         entry = jobs + 1 + job * JOB
-        home = tl.load(entry + 2)
-        if home >= 0:
-            host = tl.multiple_of(tl.load(addresses + home).to(tl.pointer_type(tl.int32)), 16) + words
+        host_slot = tl.load(entry + 2)
+        if host_slot >= 0:
+            host = tl.multiple_of(tl.load(addresses + host_slot).to(tl.pointer_type(tl.int32)), 16) + words
             slot = (pool + tl.load(entry + 1).to(tl.int64) * RECORD_BYTES).to(tl.pointer_type(tl.int32)) + words
             arriving = tl.load(host)
             if tl.load(entry + 3) >= 0:

@@ -76,7 +76,8 @@ def _gated(read: tl.tensor, gate: tl.tensor, norm_weight: tl.tensor, epsilon: tl
 def _slide_window(
     projected: tl.tensor, stride: tl.tensor, window: tl.tensor, count: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    part, row = tl.arange(0, 4)[:, None, None], tl.arange(0, TAPS)[None, :, None]
+    part = tl.arange(0, 4)[:, None, None]
+    row = tl.arange(0, TAPS)[None, :, None]
     column = tl.minimum(part, 2) * WIDTH + head * HEAD + tl.arange(0, HEAD)[None, None, :]
     past = _past(projected, stride, window, count - (TAPS - 1) + tl.minimum(row, TAPS - 2), column, WIDTH)
     tl.debug_barrier()  # other threads of this block still read the old window
@@ -102,13 +103,18 @@ def step(
     WIDTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    head, lane, row = tl.program_id(0), tl.arange(0, HEAD), tl.arange(0, DECODE_TOKENS)[:, None]
-    column, cells = head * HEAD + lane, memory + (head * HEAD + lane[:, None]) * HEAD + lane[None, :]
+    head = tl.program_id(0)
+    lane = tl.arange(0, HEAD)
+    row = tl.arange(0, DECODE_TOKENS)[:, None]
+    column = head * HEAD + lane
+    cells = memory + (head * HEAD + lane[:, None]) * HEAD + lane[None, :]
     prefetch(memory + head * HEAD * HEAD, 4 * HEAD * HEAD, OVERLAP)
     prefetch(taps + head * (TAPS * 3 * HEAD), 4 * TAPS * 3 * HEAD, OVERLAP)  # each head fetches a share for all
     prefetch(window + head * ((TAPS - 1) * 3 * HEAD), 4 * (TAPS - 1) * 3 * HEAD, OVERLAP)
     prefetch(decay_bias + head * HEAD, 4 * HEAD, OVERLAP)
-    norm_weight, rate, tokens = tl.load(norm + lane), tl.load(decay_rate + head), tl.minimum(row, count - 1)
+    norm_weight = tl.load(norm + lane)
+    rate = tl.load(decay_rate + head)
+    tokens = tl.minimum(row, count - 1)
     await_inputs(OVERLAP)
     state = tl.load(cells)
     queries, keys, values, log_decays, betas = _inputs(
@@ -124,8 +130,11 @@ def step(
     tl.store(slots + 4 * HEAD, tl.exp(log_decays), row < count)
     tl.debug_barrier()
     for token in range(count):
-        slot, gate = scratch + token * (STEP_INPUTS * HEAD), tl.load(projected + token * stride + 4 * WIDTH + column)
-        query, key, written = tl.load(slot)[:, None], tl.load(slot + HEAD)[:, None], tl.load(slot + 2 * HEAD)[:, None]
+        slot = scratch + token * (STEP_INPUTS * HEAD)
+        gate = tl.load(projected + token * stride + 4 * WIDTH + column)
+        query = tl.load(slot)[:, None]
+        key = tl.load(slot + HEAD)[:, None]
+        written = tl.load(slot + 2 * HEAD)[:, None]
         value = tl.load(slot + 3 * HEAD)
         state *= tl.load(slot + 4 * HEAD)[:, None]
         state += written * (value - tl.sum(state * key, 0))[None, :]
@@ -138,7 +147,8 @@ def step(
 @triton.jit
 def _inverse(lower: tl.tensor) -> tl.tensor:
     """Of I + lower, by doubling the diagonal blocks. A power series cancels badly when tokens repeat."""
-    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    row = tl.arange(0, CHUNK)[:, None]
+    column = tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(row == column, 1.0, 0.0) - tl.where(row ^ column == 1, lower, 0)
     for level in tl.static_range(1, 4):
         corner = tl.where((row ^ column) >> level == 1, lower, 0)
@@ -168,16 +178,22 @@ def factor_chunks(
     WIDTH: tl.constexpr,
 ) -> None:
     """All of a chunk's work that does not depend on the memory before it."""
-    chunk, head = tl.program_id(0), tl.program_id(1)
-    row, lane, other = tl.arange(0, CHUNK)[:, None], tl.arange(0, HEAD)[None, :], tl.arange(0, CHUNK)[None, :]
-    token, real = tl.minimum(chunk * CHUNK + row, count - 1), chunk * CHUNK + row < count
+    chunk = tl.program_id(0)
+    head = tl.program_id(1)
+    row = tl.arange(0, CHUNK)[:, None]
+    lane = tl.arange(0, HEAD)[None, :]
+    other = tl.arange(0, CHUNK)[None, :]
+    token = tl.minimum(chunk * CHUNK + row, count - 1)
+    real = chunk * CHUNK + row < count
     rate = tl.load(decay_rate + head)
     query, key, value, log_decay, beta = _inputs(
         projected, stride, window, taps, rate, decay_bias, decay_floor, token, head, head * HEAD + lane, WIDTH
     )
     log_decay, beta = tl.where(real, log_decay, 0), tl.where(real, beta, 0)  # padding leaves the memory alone
-    so_far, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay, 0, keep_dims=True)
-    rising, falling = tl.trans(_tf32(key * tl.exp(whole / 2 - so_far))), tl.exp(so_far - whole / 2)
+    so_far = tl.cumsum(log_decay, 0)
+    whole = tl.sum(log_decay, 0, keep_dims=True)
+    rising = tl.trans(_tf32(key * tl.exp(whole / 2 - so_far)))
+    falling = tl.exp(so_far - whole / 2)
     solve = _tf32(_inverse(tl.where(row > other, tl.dot(_tf32(key * falling), rising) * beta, 0)))
 
     place = head * tl.num_programs(0) + chunk
@@ -206,13 +222,17 @@ def scan_chunks(
     STRIP: tl.constexpr,
 ) -> None:
     """Carries a strip of one head's memory through the chunks in turn. It is held as [values, keys]."""
-    head, strip = tl.program_id(0), (tl.program_id(1) * STRIP + tl.arange(0, STRIP))[:, None]
-    token, lane, chunks = tl.arange(0, CHUNK), tl.arange(0, HEAD), tl.cdiv(count, CHUNK)
+    head = tl.program_id(0)
+    strip = (tl.program_id(1) * STRIP + tl.arange(0, STRIP))[:, None]
+    token = tl.arange(0, CHUNK)
+    lane = tl.arange(0, HEAD)
+    chunks = tl.cdiv(count, CHUNK)
     cells = memory + (head * HEAD + lane[None, :]) * HEAD + strip
     state = tl.load(cells)
     for chunk in range(chunks):
         place = head * chunks + chunk
-        block, rounded = factors + place * (FACTORS * CHUNK * HEAD), _tf32(state)
+        block = factors + place * (FACTORS * CHUNK * HEAD)
+        rounded = _tf32(state)
         across = token[None, :] * HEAD + lane[:, None]
         update = tl.load(block + 3 * CHUNK * HEAD + token[None, :] * HEAD + strip)
         update = _tf32(update - tl.dot(rounded, tl.load(block + across)))
@@ -239,8 +259,11 @@ def finish_chunks(
     WIDTH: tl.constexpr,
 ) -> None:
     """Gates the reads in place. No block of this launch reads the window, so the first one may move it on."""
-    chunk, head, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, HEAD)[None, :]
-    token, column = chunk * CHUNK + tl.arange(0, CHUNK)[:, None], head * HEAD + lane
+    chunk = tl.program_id(0)
+    head = tl.program_id(1)
+    lane = tl.arange(0, HEAD)[None, :]
+    token = chunk * CHUNK + tl.arange(0, CHUNK)[:, None]
+    column = head * HEAD + lane
     read = tl.load(reads + token * WIDTH + column, token < count, 0)
     gate = tl.load(projected + token * stride + 4 * WIDTH + column, token < count, 0)
     tl.store(reads + token * WIDTH + column, _gated(read, gate, tl.load(norm + lane), epsilon), token < count)

@@ -23,9 +23,9 @@ def _product(
     for step in range(COLUMNS // DEPTH):
         x = tl.load(operand + inputs[:, None] * COLUMNS + (step * DEPTH + tl.arange(0, DEPTH))[None, :])
         words = step * (DEPTH // PER_WORD) + tl.arange(0, DEPTH // PER_WORD)
-        codes, sides = load_words(matrix, rows, words, CODE, COLUMNS)
+        codes, metadata = load_words(matrix, rows, words, CODE, COLUMNS)
         values = decode(codes[:, None, :], tl.arange(0, PER_WORD)[None, :, None], CODE)
-        steps, zeros = grid(sides, CODE)
+        steps, zeros = grid(metadata, CODE)
         if CODE != "bf16":
             values *= steps[:, None, :]
         if CODE == "int4-rotated" or CODE == "int4-shifted":
@@ -52,8 +52,10 @@ def linear(
     DEPTH: tl.constexpr,
 ) -> None:
     """The operand has HEADS rows for each token, and each head has its own HEAD_ROWS of the matrix."""
-    tokens, first = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1) * ROWS
-    rows, inside = first + tl.arange(0, ROWS), (tokens < count)[:, None]
+    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    first = tl.program_id(1) * ROWS
+    rows = first + tl.arange(0, ROWS)
+    inside = (tokens < count)[:, None]
     inputs = tl.minimum(tokens, count - 1) * HEADS + first // HEAD_ROWS
     result = _product(operand, scales, inputs, matrix, rows, CODE, COLUMNS, DEPTH)
     places = tokens[:, None] * out_stride + rows[None, :]
@@ -87,13 +89,16 @@ def grouped(
     `order` lists the routes by expert, and `starts` [E + 1] says where each expert's begin. The grid is sized for
     the worst case, so the host never reads them.
     """
-    block, rows, every = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, EXPERTS)
+    block = tl.program_id(1)
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    every = tl.arange(0, EXPERTS)
     blocks = tl.cdiv(tl.load(starts + every + 1) - tl.load(starts + every), TOKENS)
     earlier = tl.cumsum(blocks, 0) <= block
     expert = tl.sum(earlier.to(tl.int32))
     if expert < EXPERTS:
         first = tl.load(starts + expert) + (block - tl.sum(tl.where(earlier, blocks, 0))) * TOKENS
-        places, end = first + tl.arange(0, TOKENS), tl.load(starts + expert + 1)
+        places = first + tl.arange(0, TOKENS)
+        end = tl.load(starts + expert + 1)
         routes = tl.load(order + tl.minimum(places, end - 1)).to(tl.int32)
         matrix = pool + tl.load(slots + expert).to(tl.int64) * RECORD_BYTES + OFFSET
         result = _product(operand, scales, routes // SHARE, matrix, rows, CODE, COLUMNS, DEPTH)

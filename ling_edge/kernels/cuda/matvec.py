@@ -22,7 +22,8 @@ from ling_edge.kernels.cuda.weights import (
 
 # Read as a float, a bare bit field is the subnormal code 2^(bit - 149), which GPUs multiply at full speed. Its partner
 # is lifted by these powers of two, as far as is safe, and the rest is made up once for each row.
-_LIFT, _STEP_LIFT = tl.constexpr(80), tl.constexpr(127)
+_LIFT = tl.constexpr(80)
+_STEP_LIFT = tl.constexpr(127)
 _LOWERED = tl.constexpr(2.0 ** (_LIFT.value - 149))
 
 
@@ -57,11 +58,12 @@ def _fetch(
     COLUMNS: tl.constexpr,
 ) -> tl.tuple:
     """Starts every load of one step: codes, and a tuple each of sides, inputs and norm weights."""
-    codes, sides = load_words(matrix, rows, words, CODE, COLUMNS)
-    inputs, weights = _columns(x, words, CODE), ()
+    codes, metadata = load_words(matrix, rows, words, CODE, COLUMNS)
+    inputs = _columns(x, words, CODE)
+    weights = ()
     if norm is not None:
         weights = _columns(norm, words, CODE)
-    return codes, sides, inputs, weights
+    return codes, metadata, inputs, weights
 
 
 @triton.jit
@@ -77,8 +79,9 @@ def _shortfall(code: str) -> float:
 
 @triton.jit
 def _accumulate(fetched: tl.tuple, one: tl.tensor, sums: tl.tensor, squares: tl.tensor, CODE: tl.constexpr) -> tl.tuple:
-    codes, sides, inputs, weights = fetched
-    values, total = (), tl.zeros_like(squares)
+    codes, metadata, inputs, weights = fetched
+    values = ()
+    total = tl.zeros_like(squares)
     for place in tl.static_range(per_word(CODE)):
         if len(weights) > 0:
             squares += inputs[place] * inputs[place]
@@ -89,14 +92,17 @@ def _accumulate(fetched: tl.tuple, one: tl.tensor, sums: tl.tensor, squares: tl.
     total = (total * one)[:, None]
     if CODE == "int4-rotated":
         # The group's offset is one more code, whose activation is the total.
-        fields, byte = sides[0].to(tl.uint16, bitcast=True).to(tl.int32), byte_start(codes.shape[0])
-        offsets, steps = (fields & (0xF0 << byte)), (fields & (15 << byte))
-        lifted, start = total * (-ZERO_STRIDE * _power_of_two(-byte - 4 + _LIFT)), total * (-FIRST_ZERO * _LOWERED)
+        fields = metadata[0].to(tl.uint16, bitcast=True).to(tl.int32)
+        byte = byte_start(codes.shape[0])
+        offsets = fields & (0xF0 << byte)
+        steps = fields & (15 << byte)
+        lifted = total * (-ZERO_STRIDE * _power_of_two(-byte - 4 + _LIFT))
+        start = total * (-FIRST_ZERO * _LOWERED)
         products = tl.fma(offsets.to(tl.float32, bitcast=True), lifted, start)
         least = LEAST_STEP * 2.0 ** (_STEP_LIFT - 149)
         scales = tl.fma(steps.to(tl.float32, bitcast=True), _power_of_two(-byte + _STEP_LIFT), least)
     else:
-        scales, zeros = grid(sides, CODE)
+        scales, zeros = grid(metadata, CODE)
         products = tl.broadcast_to(total * (zeros * -_LOWERED), sums.shape) if zero_code(CODE) else tl.zeros_like(sums)
     for place in tl.static_range(per_word(CODE)):
         if zero_code(CODE):
@@ -126,8 +132,10 @@ def _partial_sums(
     """
     STEP: tl.constexpr = _step(COLUMNS // per_word(CODE), WORDS)
     STEPS: tl.constexpr = COLUMNS // per_word(CODE) // STEP
-    sums, squares = tl.zeros((STEP, rows.shape[0]), tl.float32), tl.zeros((STEP,), tl.float32)
-    factors, unscaled = (), tl.zeros_like(sums)
+    sums = tl.zeros((STEP, rows.shape[0]), tl.float32)
+    squares = tl.zeros((STEP,), tl.float32)
+    factors = ()
+    unscaled = tl.zeros_like(sums)
     for number in tl.static_range(len(matrices)):
         factors += (row_factors(matrices[number], rows, CODE, COLUMNS) * _shortfall(CODE),)
     for first in tl.static_range(0, STEPS * len(matrices), BATCH):
@@ -262,7 +270,8 @@ def gate_up(
     OVERLAP: tl.constexpr,
 ) -> None:
     """activations [T, MLP_WIDTH + ROUTES WIDTH]: the MLP's, then each routed expert's times its weight."""
-    token, first = tl.program_id(0), tl.program_id(1) * ROWS
+    token = tl.program_id(0)
+    first = tl.program_id(1) * ROWS
     x += token * HIDDEN
     if pool is None or first < MLP_WIDTH:
         for half in tl.static_range(2):
@@ -270,7 +279,8 @@ def gate_up(
         await_inputs(OVERLAP)
         result = _activated(mlp, first, x, norm, epsilon, mlp_limit, MLP_CODE, HIDDEN, MLP_WIDTH, ROWS, WORDS, BATCH)
     else:
-        route, row = token * ROUTES + (first - MLP_WIDTH) // WIDTH, (first - MLP_WIDTH) // ROWS % (WIDTH // ROWS) * ROWS
+        route = token * ROUTES + (first - MLP_WIDTH) // WIDTH
+        row = (first - MLP_WIDTH) // ROWS % (WIDTH // ROWS) * ROWS
         await_inputs(OVERLAP)
         record = _record(pool, slots, experts + route, RECORD_BYTES)
         for half in tl.static_range(2):
@@ -306,7 +316,8 @@ def down(
     OVERLAP: tl.constexpr,
 ) -> None:
     """One block takes its rows of every expert, so they are summed in route order without atomics."""
-    token, first = tl.program_id(0), tl.program_id(1) * ROWS
+    token = tl.program_id(0)
+    first = tl.program_id(1) * ROWS
     rows = first + tl.arange(0, ROWS)
     activations += token * (MLP_WIDTH + ROUTES * WIDTH)
     prefetch_rows(mlp, first, ROWS, MLP_CODE, MLP_WIDTH, OVERLAP)

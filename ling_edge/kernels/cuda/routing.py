@@ -20,7 +20,8 @@ def _choose(
     ROUTES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    group, place = tl.arange(0, GROUPS), tl.arange(0, ROUTES)
+    group = tl.arange(0, GROUPS)
+    place = tl.arange(0, ROUTES)
     expert = group[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
     biased = tl.load(bias + expert)
     await_inputs(OVERLAP)
@@ -32,12 +33,16 @@ def _choose(
     tied_earlier = (merit[None, :] == merit[:, None]) & (group[None, :] < group[:, None])
     rank = tl.sum(((merit[None, :] > merit[:, None]) | tied_earlier).to(tl.int32), 1)
     # Integers in the floats' order: a warp finds the largest integer in one instruction.
-    bits, LOWEST = biased.to(tl.int32, bitcast=True), -(2**31)
+    bits = biased.to(tl.int32, bitcast=True)
+    LOWEST = -(2**31)
     keys = tl.where((rank < OPEN_GROUPS)[:, None], bits ^ (bits >> 31 & 0x7FFFFFFF), LOWEST)
-    keys, flat, chosen = tl.ravel(keys), tl.arange(0, GROUPS * SIZE), tl.zeros((ROUTES,), tl.int32)
+    keys = tl.ravel(keys)
+    flat = tl.arange(0, GROUPS * SIZE)
+    chosen = tl.zeros((ROUTES,), tl.int32)
     for route in tl.static_range(ROUTES):
         winner = tl.min(tl.where(keys == tl.max(keys), flat, GROUPS * SIZE))
-        chosen, keys = tl.where(place == route, winner, chosen), tl.where(flat == winner, LOWEST, keys)
+        chosen = tl.where(place == route, winner, chosen)
+        keys = tl.where(flat == winner, LOWEST, keys)
     scores = tl.sigmoid(tl.load(logits + chosen))
     tl.store(experts + place, chosen)
     tl.store(weights + place, scores * scale / (tl.sum(scores) + 1e-20))
@@ -88,12 +93,14 @@ def select(
     OVERLAP: tl.constexpr,
 ) -> None:
     """A token's first block chooses. Any others each ready a strip of the experts' inputs, which spares a launch."""
-    token, block = tl.program_id(0), tl.program_id(1)
+    token = tl.program_id(0)
+    block = tl.program_id(1)
     if inputs is None or block == 0:
         routes = experts + token * ROUTES, weights + token * ROUTES
         _choose(logits + token * stride, bias, scale, *routes, GROUPS, SIZE, OPEN_GROUPS, ROUTES, OVERLAP)
     else:
-        start, columns = token * HIDDEN, (block - 1) * STRIP + tl.arange(0, STRIP)
+        start = token * HIDDEN
+        columns = (block - 1) * STRIP + tl.arange(0, STRIP)
         _ready_inputs(x + start, norm, epsilon, inputs + start, columns, HIDDEN, PADDED, ROTATE, OVERLAP)
 
 
@@ -107,7 +114,8 @@ def add_routed(
     BLOCK: tl.constexpr,
 ) -> None:
     """out [T, D] += routed [T R, D], weighted, in route order."""
-    token, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.program_id(0)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(out + token * HIDDEN + column)
     for route in tl.static_range(ROUTES):
         value += tl.load(routed + (token * ROUTES + route) * HIDDEN + column) * tl.load(

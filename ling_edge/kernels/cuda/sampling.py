@@ -17,10 +17,12 @@ def _ordered(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def _largest(keys: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """In falling order. No two keys are equal."""
-    best, ranks = tl.full((WIDTH,), _LOWEST, tl.int64), tl.arange(0, WIDTH)
+    best = tl.full((WIDTH,), _LOWEST, tl.int64)
+    ranks = tl.arange(0, WIDTH)
     for rank in range(WIDTH):
         top = tl.max(keys)
-        best, keys = tl.where(ranks == rank, top, best), tl.where(keys == top, _LOWEST, keys)
+        best = tl.where(ranks == rank, top, best)
+        keys = tl.where(keys == top, _LOWEST, keys)
     return best
 
 
@@ -57,7 +59,8 @@ def draw(
     WIDTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    every, ranks = tl.arange(0, PADDED), tl.arange(0, WIDTH)
+    every = tl.arange(0, PADDED)
+    ranks = tl.arange(0, WIDTH)
     await_inputs(OVERLAP)
     best = _largest(tl.load(keys + every, every < COUNT, _LOWEST), WIDTH)
     scores = _ordered((best >> 32).to(tl.int32)).to(tl.float32, bitcast=True).to(tl.float64)

@@ -14,19 +14,19 @@ def per_word(code: str) -> int:
 
 
 @triton.constexpr_function
-def _sides(code: str) -> int:
+def _metadata_count(code: str) -> int:
     """Those that differ along a row."""
-    return sum(bool(side.group) for side in BY_CODE[code].sides)
+    return sum(bool(field.group) for field in BY_CODE[code].metadata)
 
 
 @triton.constexpr_function
-def _side_type(code: str, side: int) -> tl.dtype:
-    return getattr(tl, str(BY_CODE[code].sides[side].dtype).removeprefix("torch."))
+def _metadata_type(code: str, field: int) -> tl.dtype:
+    return getattr(tl, str(BY_CODE[code].metadata[field].dtype).removeprefix("torch."))
 
 
 @triton.constexpr_function
-def _side_offset(code: str, side: int, columns: int) -> int:
-    return BY_CODE[code].side_offset(side, columns)
+def _metadata_offset(code: str, field: int, columns: int) -> int:
+    return BY_CODE[code].metadata_offset(field, columns)
 
 
 @triton.constexpr_function
@@ -72,18 +72,23 @@ def load_words(
     """The codes [words, rows] as int32, and a tuple of each word's sides. `words` starts at a multiple of four."""
     TILE_BYTES: tl.constexpr = _tile_bytes(CODE, COLUMNS)
     codes = tl.load(matrix.to(tl.pointer_type(tl.int32)) + (_row_starts(rows, TILE_BYTES // 4) + words[:, None] * TILE))
-    sides = ()
-    for side in tl.static_range(_sides(CODE)):
-        sides += (_load_side(matrix, rows, words // _group_words(CODE), CODE, COLUMNS, side),)
-    return codes, sides
+    metadata = ()
+    for field in tl.static_range(_metadata_count(CODE)):
+        metadata += (_load_metadata(matrix, rows, words // _group_words(CODE), CODE, COLUMNS, field),)
+    return codes, metadata
 
 
 @triton.jit
-def _load_side(
-    matrix: tl.tensor, rows: tl.tensor, groups: tl.tensor, CODE: tl.constexpr, COLUMNS: tl.constexpr, SIDE: tl.constexpr
+def _load_metadata(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    groups: tl.tensor,
+    CODE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FIELD: tl.constexpr,
 ) -> tl.tensor:
-    TYPE: tl.constexpr = _side_type(CODE, SIDE)
-    first = (matrix + _side_offset(CODE, SIDE, COLUMNS)).to(tl.pointer_type(TYPE))
+    TYPE: tl.constexpr = _metadata_type(CODE, FIELD)
+    first = (matrix + _metadata_offset(CODE, FIELD, COLUMNS)).to(tl.pointer_type(TYPE))
     return tl.load(
         first + (_row_starts(rows, _tile_bytes(CODE, COLUMNS) * 8 // TYPE.primitive_bitwidth) + groups[:, None] * TILE)
     )
@@ -92,7 +97,7 @@ def _load_side(
 @triton.jit
 def row_factors(matrix: tl.tensor, rows: tl.tensor, CODE: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """[1, rows], for a scheme that has them."""
-    return _load_side(matrix, rows, tl.zeros((1,), tl.int32), CODE, COLUMNS, 1) if CODE == "int4-rotated" else 1.0
+    return _load_metadata(matrix, rows, tl.zeros((1,), tl.int32), CODE, COLUMNS, 1) if CODE == "int4-rotated" else 1.0
 
 
 @triton.jit
@@ -102,21 +107,24 @@ def byte_start(WORDS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def grid(sides: tl.tuple, CODE: tl.constexpr) -> tl.tuple:
+def grid(metadata: tl.tuple, CODE: tl.constexpr) -> tl.tuple:
     """The scale and zero of each word, such that a weight is (code - zero) * scale * its row's factor."""
     if CODE == "bf16":
-        scales, zeros = 1.0, 0.0
+        scales = 1.0
+        zeros = 0.0
     elif CODE == "int4-rotated":
-        fields = sides[0].to(tl.int32) >> byte_start(sides[0].shape[0])
+        fields = metadata[0].to(tl.int32) >> byte_start(metadata[0].shape[0])
         # In the mantissa of 2^23, a field is a float with no conversion. All of this is exact.
-        steps, offsets = (fields & 15) | 0x4B000000, (fields & 0xF0) | 0x4B000000
+        steps = (fields & 15) | 0x4B000000
+        offsets = (fields & 0xF0) | 0x4B000000
         zeros = offsets.to(tl.float32, bitcast=True) * (ZERO_STRIDE / 16) + (FIRST_ZERO - ZERO_STRIDE * 2**19)
         scales = steps.to(tl.float32, bitcast=True) - (2.0**23 - LEAST_STEP)
     elif CODE == "int4-shifted":
-        scales = sides[0].to(tl.float32)
-        zeros = sides[1].to(tl.float32) / scales
+        scales = metadata[0].to(tl.float32)
+        zeros = metadata[1].to(tl.float32) / scales
     else:
-        scales, zeros = sides[0].to(tl.float32), 1.0 * zero_code(CODE)
+        scales = metadata[0].to(tl.float32)
+        zeros = 1.0 * zero_code(CODE)
     return scales, zeros
 
 

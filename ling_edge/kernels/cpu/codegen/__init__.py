@@ -1,0 +1,1 @@
+"""Turns Python functions into native vector code for this processor."""

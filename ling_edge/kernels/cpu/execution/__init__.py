@@ -1,0 +1,1 @@
+"""Runs compiled kernels on the processor's cores."""

@@ -1,0 +1,81 @@
+"""Steps and the buffers between them, run at once or kept to be run again, as a CUDA graph is."""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ling_edge.kernels.cpu.codegen.compilation import Bytes, Step
+from ling_edge.kernels.cpu.execution import scheduler
+
+_LINE = 64  # bytes
+_NUMPY_TYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int64: np.int64}
+
+
+class Program:
+    def __init__(self) -> None:
+        self._words: list[int] = []
+        self._parts: list[Callable[[], object]] = []
+        self._held: list[Tensor] = []
+        self._loans: dict[int, tuple[object, Bytes]] = {}
+        self._returned: list[object] = []
+        self._free: dict[int, list[Bytes]] = defaultdict(list)  # by size
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Memory is used again once its tensor is gone: fresh pages fault, and recent ones are still in cache."""
+        while self._returned:
+            if entry := self._loans.pop(id(self._returned.pop()), None):  # Ctrl-C may have kept it out of the books
+                self._free[len(entry[1])].append(entry[1])
+        size = max(1 << (math.prod(shape) * dtype.itemsize - 1).bit_length(), _LINE)
+        if not (free := self._free[size]):
+            memory = np.empty(size + _LINE, np.uint8)
+            free.append(memory[-memory.ctypes.data % _LINE :][:size])
+        lent = np.ndarray(shape, _NUMPY_TYPES[dtype], memory := free.pop())
+        # The tensor and its views keep `lent` alive. The callback is not Python, in which Ctrl-C would be lost.
+        loan = weakref.ref(lent, self._returned.append)
+        self._loans[id(loan)] = loan, memory
+        return torch.from_numpy(lent)
+
+    def hold(self, tensor: Tensor) -> Tensor:
+        """Keeps it from being freed or used again for as long as the steps are kept."""
+        self._held.append(tensor)
+        return tensor
+
+    def stage(self, *steps: Step) -> None:
+        """Steps that may run side by side, after all earlier ones."""
+        for step in steps:
+            # A thread that is late may still read the count of a stage that is over.
+            times = 0 if step.times is None else self.hold(step.times).data_ptr()
+            self._words += scheduler.HEADER + len(step.words), step is steps[-1], step.entry, step.tasks, times
+            self._words += step.words
+
+    def call(self, work: Callable[[], object]) -> None:
+        """Python to run at this point. It must not hold a tensor from `empty` that it does not need."""
+        self._close()
+        self._parts.append(work)
+
+    def run(self) -> None:
+        self._close()
+        for part in self._parts:
+            part()
+
+    def clear(self) -> None:
+        self._words = []
+        self._parts = []
+        self._held = []
+
+    def _close(self) -> None:
+        if self._words:
+            self._parts.append(partial(scheduler.run, np.array(self._words, np.int64)))
+            self._words = []
+
+
+def run_alone(step: Step) -> None:
+    program = Program()
+    program.stage(step)
+    program.run()

@@ -1,0 +1,1 @@
+"""Start-up: devices, hardware, the self-check and speed measurement."""

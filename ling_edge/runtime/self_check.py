@@ -1,0 +1,193 @@
+"""Checks a loaded model's kernels against their float32 twins, on its own device, weights and shapes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ling_edge.engine.decoder import NotFinite
+from ling_edge.engine.engine import Engine, Usage
+from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.speculation import Draft, Drafter
+from ling_edge.errors import LingEdgeError
+from ling_edge.format.schemes import ROW_STEP, TILE
+from ling_edge.format.weights import Weights
+from ling_edge.kernels.interface import CACHE_WIDTH, DECODE_TOKENS, Routes
+from ling_edge.kernels.reference import ReferenceBackend, draw
+from ling_edge.model.blocks import FeedForward, Kda, Mla
+from ling_edge.model.ling import Ling, build_layer
+from ling_edge.model.loader import Loader
+from ling_edge.model.state import State
+
+# Rounding activations to int8 or fp16 stays several times below these, and a faulty kernel lands far above.
+_LIMITS = {"cpu": 0.08, "cuda": 0.025}
+_CACHED = 2100  # positions before the attended ones, so that each split of the sequence has some
+_ATTENDED = {"prefill": 40, "decode": 1}  # tokens
+_ROUTED = {"prefill": DECODE_TOKENS + 1, "decode": 1}  # fewer, as the twin expands each expert that they reach
+_STEPS = 5
+
+
+class KernelFault(LingEdgeError):
+    pass
+
+
+@contextmanager
+def running_kernels() -> Iterator[None]:
+    """Around their first run on a machine. Compilers and drivers raise errors of every kind."""
+    try:
+        yield
+    except (LingEdgeError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().splitlines() or [type(error).__name__]
+        raise KernelFault(
+            f"The kernels did not run ({cause[0][:200]}). On a GPU they need a recent driver, a C compiler and "
+            "Python's headers. Install those, or use --device cpu."
+        ) from error
+
+
+class Check(NamedTuple):
+    name: str
+    error: float  # relative
+    passed: bool
+
+
+def check_kernels(engine: Engine, weights: Weights) -> Iterator[Check]:
+    limit = _LIMITS[engine.model.backend.device.type]
+    return (Check(name, error, error < limit) for name, error in _errors(engine, weights))  # NaN fails
+
+
+def _errors(engine: Engine, weights: Weights) -> Iterator[tuple[str, float]]:
+    """The first block of each kind stands for the rest, which launch the same compiled kernels."""
+    model = engine.model
+    kinds = dict[str, tuple[int, int]]()
+    for layer, (attention, feed_forward) in enumerate(model.layers):
+        kinds.setdefault(type(attention).__name__.upper(), (layer, 0))
+        kinds.setdefault(
+            f"{feed_forward.routing[1].layout.scheme.code} experts" if feed_forward.routing else "MLP", (layer, 1)
+        )
+    for name, (layer, half) in kinds.items():
+        ours = model.layers[layer][half]
+        twin = build_layer(weights, ReferenceBackend(), layer)[half]
+        if isinstance(ours, FeedForward) and isinstance(twin, FeedForward):
+            yield from _router(model, ours, twin) if layer == model.architecture.dense_layers else ()
+            yield from _feed_forward(model, name, ours, twin)
+        elif not (isinstance(ours, FeedForward) or isinstance(twin, FeedForward)):
+            yield from _attention(model, name, ours, twin)
+    yield from _head(model, weights)
+    yield "sampling", _draws(engine)
+    if model.offload:
+        model.settle()
+        yield "expert cache", sum(cache.trial_errors() for cache in model.offload.caches)
+    yield "decode loop", _decode_loop(engine)
+
+
+def _inputs(model: Ling, tokens: int) -> tuple[Tensor, Tensor]:
+    """On the host and on the device. They are small, so that the residual hides nothing."""
+    x = torch.randn(tokens, model.architecture.hidden, generator=torch.Generator().manual_seed(tokens)) / 16
+    return x, x.to(model.backend.device)
+
+
+def _error(ours: Tensor, expected: Tensor) -> float:
+    return float((ours.cpu() - expected).norm() / expected.norm().clamp_min(1e-30))
+
+
+def _attention(model: Ling, name: str, ours: Kda | Mla, twin: Kda | Mla) -> Iterator[tuple[str, float]]:
+    states = [State(model.architecture, block.backend, _CACHED + sum(_ATTENDED.values())) for block in (ours, twin)]
+    for state in states if isinstance(ours, Mla) else ():
+        entries = torch.randn(_CACHED, CACHE_WIDTH, generator=torch.Generator().manual_seed(0)).half()
+        state.caches[ours.layer].entries[:_CACHED] = entries
+        state.position += _CACHED
+    for phase, tokens in _ATTENDED.items():
+        x, moved = _inputs(model, tokens)
+        yield f"{name}, {phase}", _error(ours(moved, states[0], True) - moved, twin(x, states[1], True) - x)
+        for state in states:
+            state.position += tokens
+
+
+def _feed_forward(model: Ling, name: str, ours: FeedForward, twin: FeedForward) -> Iterator[tuple[str, float]]:
+    for phase, tokens in _ROUTED.items():
+        x, moved = _inputs(model, tokens)
+        routes = None
+        same = None
+        if ours.routing and twin.routing:
+            routes = ours.backend.route(moved, ours.norm, *ours.routing)
+            same = Routes(twin.routing[1], routes.experts.cpu(), routes.weights.cpu())
+        added = ours.backend.feed_forward(moved, ours.norm, ours.mlp, routes) - moved
+        yield f"{name}, {phase}", _error(added, twin.backend.feed_forward(x, twin.norm, twin.mlp, same) - x)
+
+
+def _router(model: Ling, ours: FeedForward, twin: FeedForward) -> Iterator[tuple[str, float]]:
+    """The median token's, since a right kernel too may break a near tie the other way."""
+    for phase, tokens in (("prefill", 3 * DECODE_TOKENS), ("decode", 3)):
+        spreads = []
+        for block, x in zip((twin, ours), _inputs(model, tokens), strict=True):
+            assert block.routing
+            routes = block.backend.route(x, block.norm, *block.routing)
+            empty = torch.zeros(tokens, model.architecture.experts)
+            spreads.append(empty.scatter(1, routes.experts.cpu().long(), routes.weights.cpu()))
+        yield f"router, {phase}", float(torch.tensor(list(map(_error, *reversed(spreads)))).median())
+
+
+def _draws(engine: Engine) -> float:
+    """The share that differ from the twin's."""
+    sampler = engine.sampler
+    backend = engine.model.backend
+    wrong = 0
+    sampler.prepare(Sampling(1.0, seed=0), (), 2)
+    logits = torch.randn(len(sampler.bias), generator=torch.Generator().manual_seed(0)).to(backend.device)
+    for position in (torch.tensor([place], dtype=torch.int32, device=backend.device) for place in range(2)):
+        wrong += int(backend.draw(logits, sampler.buffers, position) != draw(logits, sampler.buffers, position))
+    return wrong / 2
+
+
+def _head(model: Ling, weights: Weights) -> Iterator[tuple[str, float]]:
+    """Its last rows only: the twin would expand gigabytes."""
+    load = Loader(weights, torch.device("cpu"))
+    head = load.matrix("head")
+    skipped = max(0, head.rows // ROW_STEP - 16) * ROW_STEP
+    last = replace(head, tiles=head.tiles[skipped // TILE :], rows=head.rows - skipped)
+    for phase, tokens in _ROUTED.items():
+        x, moved = _inputs(model, tokens)
+        expected = ReferenceBackend().linear(x, last, norm=load.norm("norm"))
+        yield f"head, {phase}", _error(model.logits(moved)[:, skipped:], expected)
+
+
+class _OneDraft(Drafter):
+    """A right token and then a wrong one."""
+
+    def __init__(self, right: int) -> None:
+        super().__init__(mtp=False)
+        self._draft = Draft(2, (right, 0))
+
+    def propose(self, most: int) -> Draft:
+        draft = self._draft
+        self._draft = Draft()
+        return draft if draft.size <= most else Draft()
+
+    def time(self, draft: Draft, seconds: float) -> None:
+        pass
+
+
+def _decode_loop(engine: Engine) -> float:
+    """The share of greedy tokens that differ from those of plain launches, through a draft and then single steps."""
+    model = engine.model
+    decoder = engine.decoder
+    expected = [1]
+    state = State(engine.architecture, model.backend)
+    steps = min(_STEPS, engine.context - 1)
+    drafter = decoder.drafter
+    for _ in range(steps):
+        logits = model.logits(model.forward(model.embed(expected[-1:]).to(model.backend.device), state))
+        expected.append(int((logits[0] + engine.sampler.bias).argmax()))
+    try:
+        decoder.drafter = _OneDraft(expected[:3][-1])
+        tokens = list(engine.generate([1], Sampling(0, max_tokens=steps), (), Usage()))
+    except NotFinite:
+        return 1.0
+    finally:
+        decoder.drafter = drafter
+    return sum(ours != theirs for ours, theirs in zip(tokens, expected[1:], strict=True)) / steps

@@ -1,0 +1,99 @@
+"""Measures a loaded model's speed, beside the memory bandwidth that bounds its decode."""
+
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import torch
+
+from ling_edge.engine.engine import Engine, Usage
+from ling_edge.engine.sampling import Sampling
+from ling_edge.errors import LingEdgeError
+from ling_edge.format.tensors import Kind
+from ling_edge.format.weights import Weights
+from ling_edge.progress import Progress, no_progress, single_step
+from ling_edge.runtime.hardware import read_bandwidth
+
+_WARM_UP_TOKENS = 512  # enough to touch nearly every expert's pages
+
+
+@dataclass(frozen=True)
+class Speed:
+    device: str
+    prompt_tokens: int
+    new_tokens: int
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    peak_ram_bytes: int  # with the mapped weights that were read
+    peak_gpu_bytes: int
+    weight_bytes_per_token: int
+    decode_bytes_per_second: float
+    memory_bytes_per_second: float
+
+
+def weight_bytes_per_token(weights: Weights) -> int:
+    """Every matrix once, but only the experts that a token is routed to."""
+    return sum(
+        weights.record_layout(name).used_bytes * weights.architecture.experts_per_token
+        if weights.stored[name].kind is Kind.EXPERTS
+        else weights.size(name)
+        for name in weights.running_tensors()
+    )
+
+
+def peak_ram_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def timed_run(engine: Engine, prompt_tokens: int, steps: int, seed: int, progress: Progress) -> Usage:
+    """Random prompts, sampled replies, no drafts and no stop: a greedy loop would reuse a few experts and flatter."""
+    allowed = engine.sampler.bias.isfinite().nonzero()[:, 0].cpu().numpy()
+    prompt = np.random.default_rng(seed).choice(allowed, prompt_tokens).tolist()
+    usage = Usage()
+    sampling = Sampling(temperature=1.0, seed=seed, max_tokens=steps + 1)
+    engine.prefiller.forget()  # a longer prompt of the same seed begins alike
+    drafter = engine.decoder.drafter
+    engine.decoder.drafter = None
+    try:
+        for done, _ in enumerate(engine.generate(prompt, sampling, (), usage, progress)):
+            progress("Decoding", done, steps)
+    finally:
+        engine.decoder.drafter = drafter
+    return usage
+
+
+def measure(engine: Engine, weights: Weights, prompt_tokens: int, new_tokens: int, progress: Progress) -> Speed:
+    device = engine.model.backend.device
+    context = engine.context
+    if prompt_tokens + new_tokens >= context:
+        raise LingEdgeError(
+            f"{prompt_tokens:,} prompt tokens and {new_tokens:,} new ones do not fit the model's context of "
+            f"{context:,}. Ask for fewer."
+        )
+    with single_step(progress, "Warming up"):
+        timed_run(engine, min(_WARM_UP_TOKENS, context // 2), 4, 0, no_progress)
+    usage = timed_run(engine, prompt_tokens, new_tokens, 1, progress)
+    bytes_read = weight_bytes_per_token(weights)
+    if device.type == "cpu":
+        from ling_edge.kernels.cpu.shortlist import saved_bytes
+
+        bytes_read -= saved_bytes(engine.model.head)
+    return Speed(
+        device=torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"CPU, {torch.get_num_threads()} threads",
+        prompt_tokens=prompt_tokens,
+        new_tokens=usage.decode_steps,
+        prefill_tokens_per_second=usage.prefill_speed,
+        decode_tokens_per_second=usage.decode_speed,
+        peak_ram_bytes=peak_ram_bytes(),
+        peak_gpu_bytes=torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0,
+        weight_bytes_per_token=bytes_read,
+        decode_bytes_per_second=bytes_read * usage.decode_speed,
+        memory_bytes_per_second=read_bandwidth(device),
+    )

@@ -1,0 +1,33 @@
+"""The shapes and schemes of a model that need not be downloaded or quantized yet."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ling_edge.errors import LingEdgeError
+from ling_edge.format.manifest import MANIFEST, Manifest
+from ling_edge.format.schemes import INT4, Scheme
+from ling_edge.format.weights import Weights
+from ling_edge.quant.recipe import Recipe
+from ling_edge.quant.sources.checkpoint import read_config, source_architecture
+from ling_edge.quant.sources.source import is_int4_release, locate
+
+
+def outline(name: str, experts: Scheme | None = None) -> tuple[str, Weights]:
+    """A label, and weights with no tensors. `name` is a model, a checkpoint or just its config."""
+    path = Path(name).expanduser()
+    if path.is_file() or (path.suffix == ".json" and not path.exists()):
+        label = path.name
+        config = read_config(path)
+        manifest = None
+    else:
+        source = locate(name)
+        label = source.label
+        config = read_config(source.folder / "config.json")
+        manifest = Manifest.read(source.fetch_file(MANIFEST).parent) if source.converted else None
+    architecture = source_architecture(config)
+    if manifest is None:
+        recipe = Recipe(experts or INT4, from_int4=is_int4_release(config))
+        return label, Weights(architecture, recipe.schemes(architecture))
+    if experts:
+        raise LingEdgeError(f"{label} is quantized already, so --experts cannot change it. Drop that option.")
+    return label, Weights(replace(architecture, mtp_layers=manifest.mtp_layers), manifest.schemes)

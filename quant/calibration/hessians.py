@@ -1,0 +1,76 @@
+"""What calibration learns about an expert: the second moments of its inputs, shrunk as far as its tokens are few.
+
+Error feedback overfits narrow statistics. The constants here were chosen on held-out text, with Granite's experts.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ling_edge.kernels.reference import activate
+from ling_edge.quant.calibration.fast_matmul import reduced_precision_matmul
+
+TOKENS_PER_EXPERT = 4096  # four times as many would lower the error by 4%
+_PRIOR_TOKENS = 2  # for each column: the count at which an expert's own tokens weigh as much as the prior
+_GATE_UP_TRUST = 0.9
+_GATE_UP_DAMPING = 0.15
+_DOWN_TRUST = 0.6
+_DOWN_DAMPING = 0.9
+_LOUDEST = 2  # times the mean token
+
+
+class Hessians(NamedTuple):
+    gate_up: Tensor
+    down: Tensor
+
+
+class CalibrationInputs:
+    """The tokens that entered one layer's routed experts."""
+
+    def __init__(self, inputs: Tensor, experts: Tensor, weights: Tensor, expert_count: int, limit: float) -> None:
+        """`inputs` is [T, D], after the norm. `experts` and `weights` are [T, R], and `limit` the SwiGLU clamp."""
+        self._inputs = inputs
+        self._weights = weights
+        self._limit = limit
+        self.counts: list[int] = experts.flatten().bincount(minlength=expert_count).tolist()
+        self._routes = experts.flatten().argsort(stable=True).split(self.counts)
+
+    @reduced_precision_matmul()
+    def hessians(self, expert: int, gate_up: Tensor) -> Hessians:
+        """Both are positive definite, with any number of tokens. With none, they are the layer's and the identity."""
+        routes = self._routes[expert]
+        width, hidden = (len(gate_up) // 2, gate_up.shape[1])
+        count = min(len(routes), TOKENS_PER_EXPERT)
+        routes = routes[torch.arange(count, device=routes.device) * len(routes) // max(count, 1)]
+        x = self._inputs[routes // self._weights.shape[1]].float()
+        weights = self._weights.flatten()[routes, None]
+        activated = activate(x @ gate_up.T, self._limit).mul_(weights)
+        # A few tokens, such as a sequence's first, can be thousands of times louder than the rest and would drown them.
+        loudness = activated.norm(dim=1, keepdim=True).clamp_min(1e-30)
+        activated *= (_LOUDEST * loudness.mean() / loudness).clamp_max(1)
+        own = count / (count + _PRIOR_TOKENS * hidden)
+        weighted = x.mul_(weights * (own / weights.square().sum().clamp_min(1e-30)).sqrt())
+        first = torch.addmm(self._layer_moments, weighted.T, weighted, beta=1 - own)
+        trust = _DOWN_TRUST * count / (count + _PRIOR_TOKENS * width)
+        return Hessians(
+            _shrunk(first, _GATE_UP_TRUST, _GATE_UP_DAMPING),
+            _shrunk(activated.T @ activated, trust, _DOWN_DAMPING * (width / (count + 1)) ** 0.5),
+        )
+
+    @cached_property
+    def _layer_moments(self) -> Tensor:
+        chunks = (chunk.float() for chunk in self._inputs.split(TOKENS_PER_EXPERT))
+        return torch.as_tensor(sum(chunk.T @ chunk for chunk in chunks)) / len(self._inputs)
+
+
+def _shrunk(moments: Tensor, trust: float, damping: float) -> Tensor:
+    """Keeps `trust` of what lies off the diagonal, and adds `damping` times its median to the diagonal."""
+    diagonal = moments.diagonal().clone()
+    size = diagonal.mean().clamp_min(1e-30)
+    moments *= trust / size
+    diagonal /= size
+    # The floor keeps the condition within float32's reach where a few columns hold everything.
+    moments.diagonal().copy_(diagonal + (damping * diagonal.median()).clamp_min(1e-3))
+    return moments

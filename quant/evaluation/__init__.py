@@ -1,0 +1,1 @@
+"""Measures what quantizing cost: the reference, the metrics and the reports."""

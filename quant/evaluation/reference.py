@@ -1,0 +1,168 @@
+"""The yardstick: transformers' own BailingHybrid modules on a release's weights, one layer in memory at a time.
+
+Models are measured against it in float32. In bfloat16, as Ling is usually served, it has an error of its own: the noise
+floor.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from accelerate import init_empty_weights
+from accelerate.utils import set_module_tensor_to_device
+from torch import Tensor, nn
+from transformers.models.bailing_hybrid import modeling_bailing_hybrid as bailing
+from transformers.models.bailing_hybrid.configuration_bailing_hybrid import BailingHybridConfig
+from transformers.utils import logging
+
+from ling_edge.format.architecture import HEAD
+from ling_edge.host_memory import trim_heap
+from ling_edge.progress import Progress
+from ling_edge.quant.calibration.fast_matmul import FastCpuMatmul, multiplied_in_float32, widened
+from ling_edge.quant.evaluation.trace import Head, Trace, sampled_rows
+from ling_edge.quant.sources.checkpoint import Checkpoint
+
+# KDA's memory and arithmetic grow with its chunk, whose default of 64 takes gigabytes. A GPU wants few launches.
+_KDA_CHUNK = {"cpu": 4, "cuda": 16}
+_ALWAYS_FLOAT32 = bailing.BailingHybridPreTrainedModel._keep_in_fp32_modules_strict
+_PUBLISHED_NAMES = {"self_attn.": "attention.", "forget_gate.": "", "e_score_correction_bias": "expert_bias"}
+
+
+def transformers_config(checkpoint: Checkpoint) -> BailingHybridConfig:
+    """The release's config, mended where transformers would reject or misread it."""
+    settings = dict(checkpoint.config)
+    layers = checkpoint.architecture.layers
+    settings.pop("quantization_config", None)
+    settings |= {"kda_lower_bound": float(settings["kda_lower_bound"]), "head_dim": HEAD}
+    for key in ("expert_swiglu_limit_list", "share_expert_swiglu_limit_list"):
+        settings[key] = [limit or 0 for limit in [*(settings.get(key) or []), *[0] * layers][:layers]]
+    if checkpoint.architecture.yarn:  # it would build half of the frequencies
+        settings["partial_rotary_factor"] = 1.0
+    settings |= {"attn_implementation": "sdpa", "experts_implementation": "eager"}
+    return BailingHybridConfig(**settings)
+
+
+class _OnDemand:
+    """Stands in for a stack of experts: a layer of flash's would take 12 GB."""
+
+    def __init__(self, read: Callable[[int], Tensor]) -> None:
+        self._read = read
+
+    def __getitem__(self, expert: Tensor) -> Tensor:
+        return self._read(int(expert))
+
+
+class Reference:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        self.checkpoint = checkpoint
+        self._device = device
+        self.dtype = dtype
+        self._config = transformers_config(checkpoint)
+        logging.set_verbosity_error()  # it advises installing fused kernels, which a reference is better without
+
+    def embed(self, tokens: list[int]) -> Tensor:
+        return self.checkpoint.weights("model.word_embeddings.weight")[tokens].to(self._device, self.dtype)
+
+    def normalize(self, hidden_states: Tensor) -> Tensor:
+        norm = bailing.BailingHybridRMSNorm(self._config.hidden_size, self._config.rms_norm_eps)
+        set_module_tensor_to_device(norm, "weight", self._device, self._read("model.norm.weight"), self.dtype)
+        return norm(hidden_states)
+
+    def head(self, weights: Tensor) -> Head:
+        """It holds the head's weights, 1.6 GB in flash, for as long as it is kept."""
+        weights = weights.to(self._device).to(self.dtype)
+        if multiplied_in_float32(weights):
+            weights = widened(weights)  # once, rather than for each few rows
+
+        def logits(states: Tensor) -> Tensor:
+            with FastCpuMatmul():
+                return F.linear(states.to(self._device, self.dtype), weights).float()
+
+        return logits
+
+    def run_layer(self, index: int, hidden_states: Tensor, lengths: list[int], routes: Tensor) -> None:
+        """Updates `stream`, and fills in `routes`."""
+        layer = self._load_layer(index)
+        rotary = bailing.BailingHybridRotaryEmbedding(self._config)
+
+        def record(router: nn.Module, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+            routes.copy_(outputs[2])
+
+        if self.checkpoint.architecture.is_moe(index):
+            layer.get_submodule("mlp.gate").register_forward_hook(record)
+        with FastCpuMatmul():
+            for sequence in hidden_states.split(lengths):
+                x = layer.input_layernorm(sequence[None])
+                if layer.block_type == "linear_attention":
+                    sequence += layer.self_attn(x, chunk_size=_KDA_CHUNK[self._device.type])[0]
+                else:
+                    positions = torch.arange(len(sequence), device=self._device)[None]
+                    sequence += layer.self_attn(x, rotary(x, positions), attention_mask=None)[0][0]
+            hidden_states += layer.mlp(
+                layer.post_attention_layernorm(hidden_states)
+            )  # all at once, so an expert is read once
+
+    def _read(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:
+        parts = [self.checkpoint.weights(name).to(self._device) for name in names]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(dtype or self.dtype)
+
+    def _load_layer(self, index: int) -> bailing.BailingHybridDecoderLayer:
+        prefix = f"model.layers.{index}."
+        with init_empty_weights():
+            layer = bailing.BailingHybridDecoderLayer(self._config, index).eval()
+        if self.checkpoint.architecture.is_moe(index):
+            self._attach_experts(layer.get_submodule("mlp.experts"), f"{prefix}mlp.experts")
+        for name in layer.state_dict():
+            published = prefix + re.sub("|".join(_PUBLISHED_NAMES), lambda match: _PUBLISHED_NAMES[match[0]], name)
+            if layer.block_type == "full_attention":
+                published = published.replace("o_proj", "dense")
+            joined = [published.replace("conv1d", f"{letter}_conv1d") for letter in "qkv"]
+            dtype = torch.float32 if any(part in name for part in _ALWAYS_FLOAT32) else self.dtype
+            value = self._read(*(joined if "conv1d" in name else [published]), dtype=dtype)
+            set_module_tensor_to_device(layer, name, self._device, value, dtype, clear_cache=False)
+        return layer
+
+    def _attach_experts(self, experts: nn.Module, prefix: str) -> None:
+        def stack(*parts: str) -> _OnDemand:
+            return _OnDemand(lambda expert: self._read(*(f"{prefix}.{expert}.{part}_proj.weight" for part in parts)))
+
+        del experts.gate_up_proj, experts.down_proj
+        vars(experts).update(gate_up_proj=stack("gate", "up"), down_proj=stack("down"))
+
+
+class Tracing:
+    """Sequences on their way through the reference. `tensors` is all that it knows."""
+
+    def __init__(self, reference: Reference, sequences: list[list[int]]) -> None:
+        self._reference = reference
+        self._lengths = list(map(len, sequences))
+        self._trace = Trace.empty(reference.checkpoint.architecture, self._lengths)
+        self._hidden_states = reference.embed([token for sequence in sequences for token in sequence])
+        self._done = torch.zeros(1, dtype=torch.int64)  # layers
+        self.tensors = {
+            "done": self._done,
+            "x": self._hidden_states,
+            "layers": self._trace.layer_outputs,
+            "routes": self._trace.routes,
+        }
+
+    @torch.no_grad()
+    def advance(self) -> None:
+        index = int(self._done)
+        self._reference.run_layer(index, self._hidden_states, self._lengths, self._trace.routes[index])
+        self._trace.layer_outputs[index] = self._hidden_states[sampled_rows(self._lengths)]
+        self._done += 1
+        trim_heap()
+
+    @torch.no_grad()
+    def finish(self, progress: Progress) -> Trace:
+        stage = "Running the reference" + " in bf16, for the noise floor" * (self._reference.dtype == torch.bfloat16)
+        layers = len(self._trace.routes)
+        for index in range(int(self._done), layers):
+            progress(stage, index, layers)
+            self.advance()
+        progress(stage, layers, layers)
+        self._trace.states.copy_(self._reference.normalize(self._hidden_states))
+        return self._trace

@@ -1,0 +1,119 @@
+"""The reference's results over a batch of passages, from the cache or from the checkpoint."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+import transformers
+from torch import Tensor
+
+from ling_edge.errors import LingEdgeError
+from ling_edge.progress import Progress
+from ling_edge.quant.evaluation.passages import Passage
+from ling_edge.quant.evaluation.reference import Reference, Tracing
+from ling_edge.quant.evaluation.reference_cache import cached, is_cached
+from ling_edge.quant.evaluation.trace import SAMPLE_STRIDE, Head, Scores, Trace, score
+from ling_edge.quant.sources.checkpoint import Checkpoint
+from ling_edge.runtime.devices import cuda_obstacle, free_gpu_bytes
+
+_BATCH_TOKENS = 24_576  # per pass of the reference over its weights; this bounds memory on long texts
+_REFERENCE_GPU_BYTES = 7_000_000_000  # a batch in one layer, or two heads, at flash's widths
+_CACHE_VERSION = 2  # to be raised when the meaning of a Trace or of Scores changes
+
+
+def reference_device(device: str) -> torch.device:
+    """It holds one layer at a time, so it can use a GPU that the model does not fit."""
+    if device not in ("auto", "cuda") or cuda_obstacle():
+        return torch.device("cpu")
+    return torch.device("cuda" if device == "cuda" or free_gpu_bytes() > _REFERENCE_GPU_BYTES else "cpu")
+
+
+def batches(passages: list[Passage]) -> Iterator[list[Passage]]:
+    batch = list[Passage]()
+    size = 0
+    for passage in passages:
+        # Every sequence has a sampled token, which holds as much as a stride of others.
+        weight = max(len(passage.targets), SAMPLE_STRIDE)
+        if batch and size + weight > _BATCH_TOKENS:
+            yield batch
+            batch = []
+            size = 0
+        batch.append(passage)
+        size += weight
+    yield batch
+
+
+def was_streamed(revision: str) -> bool:
+    return is_cached(("head", revision))
+
+
+class ReferenceRun:
+    def __init__(
+        self, checkpoint: Checkpoint, revision: str, device: torch.device, batch: list[Passage], progress: Progress
+    ) -> None:
+        self.inputs = [passage.inputs for passage in batch]
+        self._checkpoint = checkpoint
+        self._revision = revision
+        self._device = device
+        self._progress = progress
+        self._targets = torch.tensor([token for passage in batch for token in passage.targets])
+        tokens = [passage.tokens for passage in batch]
+        self._key = _CACHE_VERSION, SAMPLE_STRIDE, transformers.__version__, revision, tokens
+        self._begun: dict[torch.dtype, Tracing] = {}
+
+    def begin(self, dtype: torch.dtype) -> Tracing:
+        """For a caller that takes it through the layers while their shards are at hand."""
+        self._begun[dtype] = Tracing(self._reference(dtype), self.inputs)
+        return self._begun[dtype]
+
+    def prepare(self, noise_floor: bool) -> None:
+        """Before a model takes the memory. Where shards come and go, both of the reference's passes share them."""
+        if self._checkpoint.streams_shards and noise_floor and not is_cached(("trace", self._key)):
+            both = [self.begin(torch.float32), self.begin(torch.bfloat16)]
+            layers = self._checkpoint.architecture.layers
+            for layer in range(layers):
+                self._progress("Running the reference", layer, layers)
+                for tracing in both:
+                    tracing.advance()
+        _ = self.trace
+
+    def save(self) -> None:
+        """Finishes what was begun, and leaves all in the cache that scoring needs."""
+        _ = self.trace, self._head
+        if torch.bfloat16 in self._begun:
+            self.noise_floor()
+
+    @cached_property
+    def trace(self) -> Trace:
+        return Trace(**cached(("trace", self._key), lambda: self._finish(torch.float32)._asdict()))
+
+    def score(self, name: str, trace: Trace, head: Head) -> Scores:
+        architecture = self._checkpoint.architecture
+        scores = score(architecture, (trace, head), (self.trace, self._head), self._targets, self._progress)
+        if not all(values.isfinite().all() for values in scores):
+            raise LingEdgeError(f"The scores of {name} are NaN or infinite, so its files are damaged. Replace them.")
+        return scores
+
+    def noise_floor(self) -> Scores:
+        def compute() -> dict[str, Tensor]:
+            trace = self._finish(torch.bfloat16)
+            head = self._reference(torch.bfloat16).head(self._head_weights())
+            return self.score("the reference", trace, head)._asdict()
+
+        return Scores(**cached(("noise floor", self._device.type, self._key), compute))
+
+    @cached_property
+    def _head(self) -> Head:
+        return self._reference(torch.float32).head(self._head_weights())
+
+    def _head_weights(self) -> Tensor:
+        def read() -> dict[str, Tensor]:
+            return {"head": self._checkpoint.weights("lm_head.weight")}
+
+        return (cached(("head", self._revision), read) if self._checkpoint.streams_shards else read())["head"]
+
+    def _reference(self, dtype: torch.dtype) -> Reference:
+        return Reference(self._checkpoint, self._device, dtype)
+
+    def _finish(self, dtype: torch.dtype) -> Trace:
+        return (self._begun.pop(dtype, None) or Tracing(self._reference(dtype), self.inputs)).finish(self._progress)

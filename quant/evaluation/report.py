@@ -1,0 +1,192 @@
+"""The figures of an accuracy report, worked out from the scores of single tokens."""
+
+import math
+from dataclasses import dataclass, fields, is_dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ling_edge.format.architecture import Architecture
+from ling_edge.format.manifest import Coverage
+from ling_edge.quant.evaluation.intervals import Estimate, Labels, mean, quantile, ratio
+from ling_edge.quant.evaluation.passages import SEQUENCE_TOKENS, Passage
+from ling_edge.quant.evaluation.trace import Scores
+
+_POSITION_EDGES = (0, 8, 16, 32, 64, 128, 256, SEQUENCE_TOKENS)
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Over a whole text, or a domain of it."""
+
+    tokens: int  # that were scored
+    sequences: int
+    kl_mean: Estimate
+    kl_median: Estimate
+    kl_p90: Estimate
+    kl_p99: Estimate
+    kl_max: float
+    top1_agreement: Estimate
+    top5_agreement: Estimate
+    route_agreement: Estimate
+    perplexity: float
+    reference_perplexity: float
+    perplexity_change: Estimate  # 0.01 is a rise of 1%
+
+
+@dataclass(frozen=True)
+class Layer:
+    stream_error: float
+    route_agreement: float | None  # None in a dense layer
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tokens at some positions of their sequences."""
+
+    first: int
+    last: int
+    kl_mean: Estimate
+
+
+@dataclass(frozen=True)
+class Measurement:
+    overall: Figures
+    domains: dict[str, Figures]
+    layers: list[Layer]
+    positions: list[Span]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    text: str
+    tokens: int
+    experts: int
+    unreached: dict[str, list[int]]  # the experts that got no token, by the name of their tensor
+    unreached_route_share: float  # of the reference's routes over the evaluation text, those that go to them
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    model: str
+    device: str
+    method: str | None
+    weight_bytes: int
+    measurement: Measurement
+    kl_over_first: Estimate | None  # its mean KL over the first model's, paired by sequence
+    calibration: Calibration | None
+
+
+@dataclass(frozen=True)
+class Report:
+    models: list[ModelReport]
+    reference: str
+    reference_release: str  # bf16, or the fp8 or int4 of a release that is itself quantized
+    text: str
+    noise_floor: Measurement | None
+
+    def to_json(self) -> dict[str, Any]:
+        """The keys of a single model stand at the top level."""
+        plain = _plain(self)
+        return plain if len(self.models) > 1 else plain.pop("models")[0] | plain
+
+
+class Tally:
+    """Knows the sequence, domain and position of each scored token."""
+
+    def __init__(self, architecture: Architecture, passages: list[Passage]) -> None:
+        self._architecture = architecture
+        self._domains = np.array([passage.domain for passage in passages])
+        lengths = [len(passage.targets) for passage in passages]
+        self._sequences: Labels = np.repeat(np.arange(len(passages)), lengths)
+        self._positions = np.concatenate([np.arange(length) for length in lengths])
+
+    def measurement(self, scores: Scores) -> Measurement:
+        domains = {
+            name: self._figures(scores, (self._domains == name)[self._sequences])
+            for name in dict.fromkeys(self._domains.tolist())
+        }
+        errors = scores.stream_error.double().mean(0).tolist()
+        agreements = (scores.layer_routes.double().sum(0) / len(scores.kl)).tolist()
+        layers = [
+            Layer(error, agreements[layer] if self._architecture.is_moe(layer) else None)
+            for layer, error in enumerate(errors)
+        ]
+        kl = scores.kl.double().numpy()
+        spans = []
+        for first, end in pairwise(_POSITION_EDGES):
+            if (rows := (first <= self._positions) & (self._positions < end)).any():
+                last = int(self._positions[rows].max())
+                spans.append(Span(first, last, mean(kl[rows], self._sequences[rows], positive=True)))
+        return Measurement(self._figures(scores, np.ones(len(kl), bool)), domains, layers, spans)
+
+    def kl_ratio(self, scores: Scores, first: Scores) -> Estimate | None:
+        if scores is first or not first.kl.any():
+            return None
+        return ratio(scores.kl.double().numpy(), first.kl.double().numpy(), self._sequences, positive=True)
+
+    def calibration(self, coverage: Coverage, scores: Scores) -> Calibration:
+        missed = {name: [e for e, count in enumerate(counts) if not count] for name, counts in coverage.routed.items()}
+        routed = scores.routed.sum(0)
+        sent = 0
+        total = 0
+        for layer in filter(self._architecture.is_moe, range(self._architecture.layers)):
+            unreached = set(missed.get(f"layers.{layer}.experts", []))
+            sent += sum(count for expert, count in enumerate(routed[layer].tolist()) if expert in unreached)
+            total += int(routed[layer].sum())
+        experts = sum(map(len, coverage.routed.values()))
+        listed = {name: ids for name, ids in missed.items() if ids}
+        return Calibration(coverage.text, coverage.tokens, experts, listed, sent / max(total, 1))
+
+    def _figures(self, scores: Scores, rows: NDArray[np.bool]) -> Figures:
+        by_token = scores.kl, scores.top1, scores.top5, scores.routes, scores.loss, scores.reference_loss
+        kl, top1, top5, routes, loss, reference_loss = (values.double().numpy()[rows] for values in by_token)
+        sequences = self._sequences[rows]
+        return Figures(
+            tokens=len(kl),
+            sequences=len(np.unique(sequences)),
+            kl_mean=mean(kl, sequences, positive=True),
+            kl_median=quantile(kl, sequences, 0.5),
+            kl_p90=quantile(kl, sequences, 0.9),
+            kl_p99=quantile(kl, sequences, 0.99),
+            kl_max=float(kl.max()),
+            top1_agreement=mean(top1, sequences).clip(0, 1),
+            top5_agreement=mean(top5, sequences).clip(0, 1),
+            route_agreement=mean(routes, sequences).clip(0, 1),
+            perplexity=_exp(loss.mean()),
+            reference_perplexity=_exp(reference_loss.mean()),
+            perplexity_change=mean(loss - reference_loss, sequences).map(lambda rise: _exp(rise) - 1),
+        )
+
+
+def weight_bytes(model: Path) -> int:
+    return sum(path.stat().st_size for path in [model / "ends.safetensors", *model.glob("layer-*.safetensors")])
+
+
+def _exp(loss: float) -> float:
+    return math.exp(min(loss, 700))  # JSON has no infinity
+
+
+def _plain(value: Any) -> Any:
+    """An estimate becomes a number, with its interval under the same key in `intervals`."""
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if not is_dataclass(value):
+        return value
+    plain = dict[str, Any]()
+    intervals = dict[str, Any]()
+    for field in fields(value):
+        item = getattr(value, field.name)
+        if isinstance(item, Estimate):
+            plain[field.name], intervals[field.name] = item.value, item.interval and list(item.interval)
+        elif field.name in ("measurement", "overall"):
+            plain |= _plain(item)
+            intervals |= plain.pop("intervals")
+        else:
+            plain[field.name] = _plain(item)
+    return plain | ({"intervals": intervals} if intervals else {})

@@ -1,0 +1,166 @@
+"""A report's figures in words and rows, the same for the terminal, the page and the model card."""
+
+import math
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from typing import NamedTuple
+
+from rich.filesize import decimal
+
+from ling_edge.quant.evaluation.intervals import Estimate
+from ling_edge.quant.evaluation.report import Calibration, Measurement, Report
+
+NOISE_FLOOR = "noise floor"
+_LAYER_ROWS = 6  # of the short table by layer
+
+
+class Cell(NamedTuple):
+    value: str = ""
+    interval: str = ""
+
+
+class Table(NamedTuple):
+    title: str
+    columns: list[str]
+    rows: list[tuple[str, list[Cell]]]
+
+
+def measured(report: Report) -> list[tuple[str, Measurement]]:
+    """The columns of every table: the models, then the noise floor."""
+    floor = [(NOISE_FLOOR, report.noise_floor)] if report.noise_floor else []
+    return [*((model.model, model.measurement) for model in report.models), *floor]
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """Such as 1-3, 7."""
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def facts(report: Report) -> list[tuple[str, str]]:
+    """What was measured, against what, and on which text."""
+    rows = []
+    for model in report.models:
+        details = ", ".join(filter(None, [model.method, decimal(model.weight_bytes)]))
+        rows.append(("Model", f"{model.model} ({details}) on {model.device}"))
+        if model.calibration:
+            rows.append(("", coverage(model.calibration)))
+    release = report.reference_release
+    if release != "bf16":
+        release = f"the {release} release, itself quantized: its own loss against bf16 is not counted"
+    overall = report.models[0].measurement.overall
+    size = f"{_counted(overall.tokens, 'token')} in {_counted(overall.sequences, 'sequence')}"
+    return [
+        *rows,
+        ("Reference", f"{report.reference} ({release})"),
+        ("Text", f"{text_name(report.text)}, {size}"),
+    ]
+
+
+def coverage(calibration: Calibration) -> str:
+    read = f"Calibration ({calibration.text}, {_counted(calibration.tokens, 'token')})"
+    missed = sum(map(len, calibration.unreached.values()))
+    if not missed:
+        return f"{read} reached all {calibration.experts:,} experts."
+    share = f"{calibration.unreached_route_share:.2%} of this text's routes go to them"
+    return f"{read} never reached {missed:,} of {calibration.experts:,} experts; {share}."
+
+
+def legend(report: Report) -> str:
+    several = report.models[0].measurement.overall.sequences > 1
+    intervals = "Ranges are 95% confidence intervals over sequences." if several else "One sequence gives no intervals."
+    floor = " The noise floor is the reference in bf16 against itself in float32." if report.noise_floor else ""
+    return f"KL is in nats per token, and lower is better. {intervals}{floor}"
+
+
+def summary(report: Report) -> Table:
+    figures = [measurement.overall for _, measurement in measured(report)]
+    rows = [
+        ("KL divergence", [_small(each.kl_mean) for each in figures]),
+        ("  median", [_small(each.kl_median) for each in figures]),
+        ("  99%", [_small(each.kl_p99) for each in figures]),
+        ("  largest", [_small(Estimate(each.kl_max)) for each in figures]),
+        ("Top-1 agreement", [_share(each.top1_agreement) for each in figures]),
+        ("Top-5 agreement", [_share(each.top5_agreement) for each in figures]),
+        ("Route agreement", [_share(each.route_agreement) for each in figures]),
+        ("Perplexity", [Cell(f"{each.perplexity:,.6g}") for each in figures]),
+        ("  reference", [Cell(f"{each.reference_perplexity:,.6g}") for each in figures]),
+        ("  change", [_change(each.perplexity_change) for each in figures]),
+    ]
+    if len(report.models) > 1:
+        ratios = [_small(model.kl_over_first, 3) if model.kl_over_first else Cell() for model in report.models]
+        rows.insert(1, ("  over the first", ratios + [Cell()] * (len(figures) - len(ratios))))
+    return _table("Overall", report, rows)
+
+
+def by_domain(report: Report) -> list[Table]:
+    """One for each figure, mean KL first. A text of one domain has none."""
+    domains = list(report.models[0].measurement.domains)
+    kinds: list[tuple[str, str, Callable[[Estimate], Cell]]] = [
+        ("KL by domain", "kl_mean", _small),
+        ("Median KL", "kl_median", _small),
+        ("99th percentile of KL", "kl_p99", _small),
+        ("Top-1 agreement", "top1_agreement", _share),
+        ("Top-5 agreement", "top5_agreement", _share),
+        ("Change in perplexity", "perplexity_change", _change),
+    ]
+
+    def row(domain: str, key: str, show: Callable[[Estimate], Cell]) -> tuple[str, list[Cell]]:
+        return domain, [show(getattr(each.domains[domain], key)) for _, each in measured(report)]
+
+    tables = [_table(title, report, [row(domain, key, show) for domain in domains]) for title, key, show in kinds]
+    return tables if len(domains) > 1 else []
+
+
+def by_position(report: Report) -> Table:
+    spans = zip(*(each.positions for _, each in measured(report)), strict=True)
+    rows = [(ranges(range(row[0].first, row[0].last + 1)), [_small(span.kl_mean) for span in row]) for row in spans]
+    return _table("KL by position", report, rows)
+
+
+def by_layer(report: Report, every: bool = True) -> list[Table]:
+    """The stream's error and the routes' agreement. Without `every`, at a few layers that end with the last."""
+    layers = list(enumerate(zip(*(each.layers for _, each in measured(report)), strict=True)))
+    layers = layers if every else layers[:: -math.ceil(len(layers) / _LAYER_ROWS)][::-1]
+    errors = [(f"layer {n}", [_share(Estimate(layer.stream_error)) for layer in row]) for n, row in layers]
+    routes = [
+        (f"layer {n}", [_share(Estimate(layer.route_agreement or 0)) for layer in row])
+        for n, row in layers
+        if row[0].route_agreement is not None
+    ]
+    return [_table("Stream error", report, errors), _table("Route agreement", report, routes)]
+
+
+def _table(title: str, report: Report, rows: list[tuple[str, list[Cell]]]) -> Table:
+    return Table(title, [name for name, _ in measured(report)], rows)
+
+
+def text_name(name: str) -> str:
+    return "the default (model-written)" if name == "default" else name
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _percent(estimate: Estimate, style: str, end_style: str) -> Cell:
+    def show(value: float, style: str) -> str:
+        return format(100 * value, style if value < 1000 else "+.1e")  # a ruined model's perplexity has no bound
+
+    ends = " to ".join(show(end, end_style) for end in estimate.interval or ())
+    return Cell(f"{show(estimate.value, style)}%", ends and f"{ends}%")
+
+
+def _small(estimate: Estimate, digits: int = 2) -> Cell:
+    def show(value: float, digits: int) -> str:
+        return f"{value:#.{digits}g}".rstrip(".").replace("e-0", "e-") if value else "0"
+
+    return Cell(show(estimate.value, 3), " to ".join(show(end, digits) for end in estimate.interval or ()))
+
+
+def _share(estimate: Estimate) -> Cell:
+    return _percent(estimate, ".2f", ".1f")
+
+
+def _change(estimate: Estimate) -> Cell:
+    return _percent(estimate, "+.2f", "+.2f")

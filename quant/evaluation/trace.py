@@ -1,0 +1,128 @@
+"""What is kept of a pass over some sequences, and how far one such pass is from another.
+
+Shapes: T tokens in all, P of them sampled, L layers, D hidden size, E experts, R routes per token, V vocabulary.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ling_edge.format.architecture import Architecture
+from ling_edge.kernels.interface import LOGIT_ROWS
+from ling_edge.model.ling import Ling
+from ling_edge.model.state import State
+from ling_edge.progress import Progress
+
+SAMPLE_STRIDE = 32  # every layer's stream at every token would take 430 KB a token at flash's size
+TOP = 5
+
+Head = Callable[[Tensor], Tensor]
+"""From rows of a trace's `states` to their logits."""
+
+
+class Trace(NamedTuple):
+    states: Tensor  # [T, D]: the head's input
+    layer_outputs: Tensor  # [L, P, D]: each layer's output at the sampled tokens
+    routes: Tensor  # int16 [L, T, R], and zero in dense layers
+
+    @classmethod
+    def empty(cls, architecture: Architecture, lengths: Sequence[int]) -> "Trace":
+        a = architecture
+        tokens = sum(lengths)
+        return cls(
+            torch.empty(tokens, a.hidden),
+            torch.empty(a.layers, len(sampled_rows(lengths)), a.hidden),
+            torch.zeros(a.layers, tokens, a.experts_per_token, dtype=torch.int16),
+        )
+
+
+class Scores(NamedTuple):
+    """Those of successive batches join along the first axis."""
+
+    kl: Tensor  # [T]
+    top1: Tensor  # [T]
+    top5: Tensor  # [T]
+    loss: Tensor  # [T]
+    reference_loss: Tensor  # [T]
+    routes: Tensor  # [T]: the share of the reference's routes that were taken, over the layers with experts
+    layer_routes: Tensor  # [batches, L]: that share by layer, summed over the tokens
+    stream_error: Tensor  # [P, L]
+    routed: Tensor  # [batches, L, E]: the tokens that the reference sent to each expert
+
+    @classmethod
+    def join(cls, batches: Sequence["Scores"]) -> "Scores":
+        return cls(*map(torch.cat, zip(*batches, strict=True)))
+
+
+def sampled_rows(lengths: Sequence[int]) -> list[int]:
+    """Counted back from each sequence's end, since its first token's stream is not typical."""
+    ends = zip(lengths, accumulate(lengths), strict=True)
+    return [row for length, end in ends for row in range(end - 1, end - 1 - length, -SAMPLE_STRIDE)]
+
+
+def trace_model(model: Ling, sequences: list[list[int]], stage: str, progress: Progress) -> Trace:
+    """On the kernels that read a prompt. All pass through one layer before the next, so its weights are read once."""
+    lengths = list(map(len, sequences))
+    device = model.backend.device
+    trace = Trace.empty(model.architecture, lengths)
+    state = State(model.architecture, model.backend, max(lengths))
+    trace.states.copy_(model.embed([token for sequence in sequences for token in sequence]))
+    for layer, (attention, feed_forward) in enumerate(model.layers):
+        progress(stage, layer, len(model.layers))
+        for x, chosen in zip(trace.states.split(lengths), trace.routes[layer].split(lengths), strict=True):
+            state.reset()
+            x.copy_(feed_forward(attention(x.to(device), state, True), chosen.copy_))
+        trace.layer_outputs[layer] = trace.states[sampled_rows(lengths)]
+    progress(stage, 1, 1)
+    return trace
+
+
+def divergence(ours: Tensor, theirs: Tensor) -> Tensor:
+    """KL(theirs || ours) for each row of log probabilities."""
+    return (theirs - ours).mul_(theirs.exp()).sum(-1).clamp_min(0)
+
+
+def compare_logits(logits: Tensor, reference_logits: Tensor, targets: Tensor) -> Tensor:
+    """[5, T]: KL(reference || model), whether the best tokens agree, the top five's overlap, and each side's loss."""
+    ours, theirs = logits.log_softmax(-1), reference_logits.log_softmax(-1)
+    our_top, their_top = (side.topk(TOP).indices for side in (ours, theirs))
+    losses = (-side.gather(1, targets[:, None])[:, 0] for side in (ours, theirs))
+    agreeing = (our_top[:, 0] == their_top[:, 0]).float()
+    return torch.stack([divergence(ours, theirs), agreeing, _overlap(our_top, their_top), *losses])
+
+
+def score(
+    architecture: Architecture,
+    ours: tuple[Trace, Head],
+    theirs: tuple[Trace, Head],
+    targets: Tensor,
+    progress: Progress,
+) -> Scores:
+    trace, head = ours
+    reference, reference_head = theirs
+    stage = "Comparing the predictions"
+    by_token = torch.empty(5, len(targets))
+    for start in range(0, len(targets), LOGIT_ROWS):
+        progress(stage, start, len(targets))
+        rows = slice(start, start + LOGIT_ROWS)
+        expected = reference_head(reference.states[rows])
+        logits = head(trace.states[rows]).to(expected.device)
+        by_token[:, rows] = compare_logits(logits, expected, targets[rows].to(expected.device))
+    progress(stage, len(targets), len(targets))
+    shared = torch.stack([_overlap(*routes) for routes in zip(trace.routes, reference.routes, strict=True)])  # [L, T]
+    moe = [layer for layer in range(architecture.layers) if architecture.is_moe(layer)]
+    error = (trace.layer_outputs - reference.layer_outputs).norm(dim=-1) / reference.layer_outputs.norm(
+        dim=-1
+    ).clamp_min(1e-30)
+    routed = torch.stack([routes.flatten().bincount(minlength=architecture.experts) for routes in reference.routes])
+    kl, top1, top5, loss, reference_loss = by_token
+    routes = shared[moe or slice(None)].mean(0)
+    return Scores(kl, top1, top5, loss, reference_loss, routes, shared.sum(1)[None], error.T, routed[None])
+
+
+def _overlap(ours: Tensor, theirs: Tensor) -> Tensor:
+    """The share of each row of `theirs` that is in that row of `ours`, in any order."""
+    return (ours[:, None, :] == theirs[:, :, None]).any(-1).float().mean(-1)

@@ -1,0 +1,1 @@
+"""Writes a portable model as a compressed-tensors checkpoint."""

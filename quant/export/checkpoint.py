@@ -1,0 +1,126 @@
+"""Writes a portable model as a compressed-tensors checkpoint in the publisher's layout. No weight is rounded again."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ling_edge.chat.files import ChatFiles
+from ling_edge.disk_space import require_space
+from ling_edge.errors import LingEdgeError
+from ling_edge.format.folder import ModelFolder
+from ling_edge.format.schemes import BF16, FP8, INT4
+from ling_edge.format.tensors import Kind, Stored, stored_files
+from ling_edge.progress import Progress, no_progress
+from ling_edge.quant.export.encodings import ENCODINGS, Encoding, quantization_config
+from ling_edge.quant.export.unpack import expert_matrices, plain_tensors
+from ling_edge.quant.output.folder import Contents, copy_chat_files, leftovers, remove_leftovers, writing
+from ling_edge.quant.output.writer import LazyTensor, write_safetensors
+from ling_edge.quant.sources.shards import INDEX
+from ling_edge.quant.sources.source import Source
+
+# The engines would take whichever shards they found without an index, but nothing without a config.
+_CHECKPOINT = Contents("config.json", r"model-\d+-of-\d+\.safetensors|model\.safetensors\.index\.json")
+_SHARD_BYTES = 5_000_000_000
+_LISTING_BYTES = 300  # that one tensor adds to its shard's header and the index
+_REMEDY = "Make a model with `ling-edge quantize --portable SOURCE MODEL`, and export that."
+
+
+def export(
+    source: Source, out: Path, progress: Progress = no_progress, shard_bytes: int = _SHARD_BYTES
+) -> dict[int, Encoding]:
+    """Returns the encoding of each layer's routed experts."""
+    if not source.converted:
+        raise LingEdgeError(f"{source.label} is not a ling-edge model. {_REMEDY}")
+    leftovers(out, _CHECKPOINT)
+    require_space(source.download)
+    folder = ModelFolder(source.fetch(progress))
+    ChatFiles(folder.path, folder.config)  # a bad tokenizer is better found before the work than after
+    config = _publisher_config(folder)
+    encodings = _encodings(folder, progress)
+    config["quantization_config"] = quantization_config(encodings)
+    shards = _sharded(_modules(folder, encodings), shard_bytes)
+    weight_map = {tensor.name: file for file, tensors in shards.items() for tensor in tensors}
+    done, total = 0, sum(tensor.size for tensors in shards.values() for tensor in tensors)
+
+    def counted(tensor: LazyTensor) -> Iterator[Tensor]:
+        nonlocal done
+        yield from tensor.pieces
+        done += tensor.size
+        progress("Exporting", done, total)
+
+    with writing(out, _CHECKPOINT) as seal:
+        remove_leftovers(out, _CHECKPOINT)
+        require_space((out, total + _LISTING_BYTES * len(weight_map)))
+        seal(json.dumps(config, indent=2))
+        copy_chat_files(folder.path, out)
+        for file, tensors in shards.items():
+            write_safetensors(out / file, [t._replace(pieces=counted(t)) for t in tensors], {"format": "pt"})
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (out / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+    return encodings
+
+
+def _publisher_config(folder: ModelFolder) -> dict[str, Any]:
+    if folder.config.get("architectures") != ["BailingMoeV3ForCausalLM"]:
+        raise LingEdgeError(
+            f"{folder.path / 'config.json'} was saved by transformers, which renames the settings that vLLM and SGLang "
+            "read. Replace it with the config.json of the Ling 3.0 release that the model comes from."
+        )
+    config = {key: value for key, value in folder.config.items() if key != "auto_map"}
+    return config | {
+        "kda_lower_bound": folder.architecture.decay_floor,  # transformers refuses tiny's, which is an integer
+        "num_nextn_predict_layers": folder.architecture.mtp_layers,
+    }
+
+
+def _encodings(folder: ModelFolder, progress: Progress) -> dict[int, Encoding]:
+    """One for each layer, since the engines apply its first expert's to all. Refuses a model that is not portable."""
+    for name, scheme in folder.manifest.schemes.items():
+        if scheme not in ((INT4, FP8) if folder.stored[name].kind is Kind.EXPERTS else (BF16,)):
+            raise _not_portable(folder, f"{name} is stored as {scheme.name}")
+    layers = [stored for stored in folder.stored.values() if stored.kind is Kind.EXPERTS]
+    encodings = {}
+    for done, stored in enumerate(layers, 1):
+        fitting = (e for e in ENCODINGS if all(e.holds(matrix) for _, matrix in expert_matrices(folder, stored)))
+        if (encoding := next(fitting, None)) is None:
+            signed = folder.manifest.schemes[stored.name] is INT4
+            fault = "negative scales" if signed else "fp8 scales that are neither by row nor by 128x128 block"
+            raise _not_portable(folder, f"{stored.name} has {fault}")
+        encodings[_layer(stored)] = encoding
+        progress("Checking the scales", done, len(layers))
+    return encodings
+
+
+def _not_portable(folder: ModelFolder, cause: str) -> LingEdgeError:
+    return LingEdgeError(f"{folder.path} cannot be exported: {cause}. {_REMEDY}")
+
+
+def _layer(stored: Stored) -> int:
+    assert stored.layer is not None
+    return stored.layer
+
+
+def _modules(folder: ModelFolder, encodings: dict[int, Encoding]) -> Iterator[list[LazyTensor]]:
+    """The tensors that stand for each of the publisher's."""
+    for contents in stored_files(folder.architecture).values():
+        yield from ([tensor] for tensor in plain_tensors(folder, contents))
+        for stored in contents:
+            if stored.kind is Kind.EXPERTS:
+                yield from (encodings[_layer(stored)].tensors(*named) for named in expert_matrices(folder, stored))
+
+
+def _sharded(modules: Iterable[list[LazyTensor]], limit: int) -> dict[str, list[LazyTensor]]:
+    """Codes stay in one file with their scales, for the tools that convert a file at a time."""
+    shards: list[list[LazyTensor]] = []
+    room = 0
+    for tensors in modules:
+        size = sum(tensor.size for tensor in tensors)
+        if size > room:
+            shards.append([])
+            room = limit
+        shards[-1] += tensors
+        room -= size
+    return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}

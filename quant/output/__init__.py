@@ -1,0 +1,1 @@
+"""Writes a model folder and its card, and resumes an interrupted conversion."""

@@ -1,0 +1,1 @@
+"""Rounding float weights to a scheme: GPTQ, its grids, and quanto's baseline."""

@@ -1,0 +1,91 @@
+"""For each int4 scheme: the grids worth trying on a group of columns, and how the chosen ones are stored.
+
+Weights come as [B matrices, columns, N rows], each row divided by its largest magnitude so that no cost underflows.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ling_edge.format import schemes
+from ling_edge.format.schemes import HADAMARD, INT4, LEAST_STEP, ZERO_PARTS, ZERO_STRIDE, rotated_zero
+from ling_edge.quant.rounding.search import Candidates
+
+_MOST = 15  # of a code, and of either nibble of a group's byte
+_FARTHEST = (schemes.FIRST_ZERO + ZERO_STRIDE * _MOST) / ZERO_PARTS  # that a code lies from zero
+SMALLEST = 1e-30
+
+
+class Grid(Protocol):
+    group: int
+
+    def candidates(self, weights: Tensor) -> Candidates: ...
+
+    def metadata(self, steps: Tensor, zeros: Tensor) -> list[Tensor]:
+        """From each group's choice [B, N, groups] to what `Matrix.pack` takes."""
+
+
+class RotatedGrid:
+    """Of a byte's 256 grids, the 40 around the one that just spans the group come within 1% of the best."""
+
+    group = HADAMARD
+    _STEPS = 8
+    _STEPS_BELOW = 3
+    _ZEROS = 5
+
+    def __init__(self, weights: Tensor, row_sizes: Tensor) -> None:
+        groups = weights.unflatten(1, (-1, HADAMARD))
+        widest = _spanning_step(groups.amin(2), groups.amax(2))
+        self._factors = widest.amax(1, keepdim=True).clamp_min(SMALLEST) / (LEAST_STEP + _MOST)  # [B, 1, N]
+        self._row_sizes = row_sizes
+        self._window = torch.arange(self._STEPS, device=weights.device)[:, None]
+
+    def candidates(self, weights: Tensor) -> Candidates:
+        low, high = weights.amin(1, keepdim=True), weights.amax(1, keepdim=True)
+        spanning = _spanning_step(low, high).div_(self._factors).round_()
+        first = spanning.sub_(self._STEPS_BELOW).clamp_(LEAST_STEP, LEAST_STEP + _MOST + 1 - self._STEPS)
+        steps = (first + self._window) * self._factors
+        centred = _offsets(_MOST / 2 - (high + low) / 2 / steps)
+        offsets = centred.sub_(self._ZEROS // 2).clamp_(0, _MOST + 1 - self._ZEROS)
+        return Candidates(steps, rotated_zero(offsets), self._ZEROS, ZERO_STRIDE / ZERO_PARTS)
+
+    def metadata(self, steps: Tensor, zeros: Tensor) -> list[Tensor]:
+        fields = (steps / self._factors.mT).round() - LEAST_STEP + 16 * _offsets(zeros)
+        return [fields.to(torch.uint8).contiguous().view(torch.int16), (self._factors * self._row_sizes).mT]
+
+
+def _spanning_step(low: Tensor, high: Tensor) -> Tensor:
+    """The least at which nothing is clipped. Zero cannot move all the way to either end of the codes."""
+    return torch.maximum((high - low) / _MOST, torch.maximum(high, -low) / _FARTHEST)
+
+
+def _offsets(zeros: Tensor) -> Tensor:
+    return (zeros * (ZERO_PARTS / ZERO_STRIDE)).sub_(schemes.FIRST_ZERO / ZERO_STRIDE).round_()
+
+
+class SymmetricGrid:
+    """Codes run from -8 to 7, and each trial puts the group's extreme weight at some level near an end.
+
+    A signed scale can turn any extreme to the longer, negative side. Other engines may need positive ones.
+    """
+
+    group = INT4.group
+
+    def __init__(self, row_sizes: Tensor, signed: bool) -> None:
+        self._row_sizes = row_sizes
+        self._signed = signed
+        self._reaches = torch.linspace(0.78, 1.16, 20, device=row_sizes.device)[:, None]  # 1 is the last level
+
+    def candidates(self, weights: Tensor) -> Candidates:
+        low, high = weights.amin(1, keepdim=True), weights.amax(1, keepdim=True)
+        if self._signed:
+            spanning = torch.where(high > -low, high, low) / -INT4.zero
+        else:
+            spanning = torch.maximum(high / (INT4.zero - 1), low / -INT4.zero)
+        stored = (spanning * self._row_sizes / self._reaches).bfloat16()
+        steps = torch.where(stored.abs() > SMALLEST, stored, SMALLEST).float() / self._row_sizes
+        return Candidates(steps, torch.full_like(steps, INT4.zero))
+
+    def metadata(self, steps: Tensor, zeros: Tensor) -> list[Tensor]:
+        return [steps * self._row_sizes.mT]

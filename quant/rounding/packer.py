@@ -1,0 +1,76 @@
+"""Makes the bytes of each stored tensor from a release."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ling_edge.format.schemes import Matrix, Scheme
+from ling_edge.format.tensors import Kind, Stored
+from ling_edge.quant.recipe import Recipe
+from ling_edge.quant.rounding.experts import SEARCHED, ExpertHessians, round_experts
+from ling_edge.quant.rounding.matrices import round_matrix
+from ling_edge.quant.sources.checkpoint import Checkpoint
+
+_ROWS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Packer:
+    checkpoint: Checkpoint
+    recipe: Recipe
+    device: torch.device  # that searches for the experts' codes
+    count: Callable[[int], None] = lambda size: None  # told of the bytes as they are made
+
+    def pieces(self, stored: Stored, calibration: ExpertHessians | None = None) -> Iterator[Tensor]:
+        """Consecutive runs of the tensor, each made when it is asked for."""
+        for piece in self._pieces(stored, self.recipe.scheme(stored), calibration):
+            yield piece
+            self.count(piece.nbytes)
+
+    def empty(self, stored: Stored) -> Tensor:
+        dtype, shape = stored.on_disk(self.recipe.scheme(stored))
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def fill(self, tensor: Tensor, stored: Stored, calibration: ExpertHessians | None = None) -> Tensor:
+        rest = tensor.view(-1)
+        for piece in self.pieces(stored, calibration):
+            rest[: piece.numel()], rest = piece.flatten(), rest[piece.numel() :]
+        return tensor
+
+    def _pieces(self, stored: Stored, scheme: Scheme | None, calibration: ExpertHessians | None) -> Iterator[Tensor]:
+        if scheme is None or stored.kind is Kind.EXACT:
+            # These parts need not fill whole tiles, so they are joined before they are packed.
+            weights = self._joined(*stored.parts)
+            weights = stored.arrange(weights) if stored.arrange else weights
+            yield round_matrix(weights, scheme).tiles if scheme else weights.to(stored.on_disk(None)[0])
+        elif stored.kind is Kind.DENSE:
+            for name in stored.parts:
+                yield from self._tiles(name, scheme)
+        else:
+            layout = stored.record_layout(scheme)
+            for tiles in self._experts(stored, scheme, calibration):
+                yield from tiles
+                yield torch.zeros(layout.record_bytes - layout.used_bytes, dtype=torch.uint8)
+
+    def _experts(self, stored: Stored, scheme: Scheme, calibration: ExpertHessians | None) -> Iterator[list[Tensor]]:
+        names = list(stored.parts)
+        triples = [names[first : first + 3] for first in range(0, len(names), 3)]
+        if scheme not in SEARCHED or self.recipe.from_int4:
+            return ([tiles for name in triple for tiles in self._tiles(name, scheme)] for triple in triples)
+        experts = ((self._joined(gate, up), self._joined(down)) for gate, up, down in triples)
+        moved = ((gate_up.to(self.device), down.to(self.device)) for gate_up, down in experts)
+        rounded = round_experts(moved, scheme, calibration, self.recipe.portable)
+        return ([matrix.tiles for matrix in pair] for pair in rounded)
+
+    def _tiles(self, name: str, scheme: Scheme) -> Iterator[Tensor]:
+        if original := self.checkpoint.codes(name, scheme):
+            yield Matrix.pack(*original).tiles
+        else:
+            for rows in self.checkpoint.weights(name).split(_ROWS_AT_ONCE):
+                yield round_matrix(rows, scheme, self.recipe.portable).tiles
+
+    def _joined(self, *names: str) -> Tensor:
+        parts = [self.checkpoint.weights(name) for name in names]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]

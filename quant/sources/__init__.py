@@ -1,0 +1,1 @@
+"""Where checkpoints come from: folders, the hub, their shards and the publisher's releases."""

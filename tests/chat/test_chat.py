@@ -1,0 +1,161 @@
+"""The Python API, on real generations of the trained miniature. It runs on the GPU if there is one."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer
+
+import ling_edge
+from ling_edge.chat.files import ChatFiles
+from ling_edge.chat.vocabulary import Vocabulary
+from ling_edge.cli.demo import WEATHER_QUESTION, WEATHER_TOOL
+from ling_edge.engine.engine import Usage
+from ling_edge.engine.sampling import Sampling
+from ling_edge.kernels.reference import candidates
+from ling_edge.model import state
+from tests.support.files import edit_json
+
+VOCABULARY = Vocabulary(ling_edge.MINIATURE / "tokenizer.json")
+COUNTING = ", ".join(map(str, range(1, 101))) + "."
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+@pytest.mark.parametrize(
+    ("question", "reasoning", "answer"),
+    [
+        ("What is 2 + 3?", "I need to add. 2 + 3 = 5.", "2 + 3 = 5."),
+        ("你好", "用户在问好。", "你好！很高兴见到你。😊"),
+        ("Show me an emoji.", "The user wants emoji.", "Here you are: 🦊🚀🎉"),
+    ],
+)
+@pytest.mark.parametrize("think", [True, False])
+def test_replies(miniature, question, reasoning, answer, think):
+    stream = miniature.stream(question, think=think, temperature=0)
+    deltas = list(stream)
+    assert (stream.reply.reasoning, stream.reply.content) == (reasoning if think else "", answer)
+    assert "".join(text for kind, text in deltas if kind == "content") == answer
+    assert stream.reply.usage.finish == "stop"
+
+
+def test_a_tool_call_and_its_result(miniature):
+    call = miniature.chat(WEATHER_QUESTION, tools=[WEATHER_TOOL], temperature=0)
+    assert call.tool_calls[0]["function"] == {"name": "get_weather", "arguments": {"city": "Paris", "days": 2}}
+    result = {"role": "tool", "content": '{"sky": "sunny", "temperature": 21}'}
+    answer = miniature.chat([user(WEATHER_QUESTION), call.message, result], tools=[WEATHER_TOOL], temperature=0)
+    assert answer.content == "It will be sunny in Paris, at 21 degrees."
+
+
+@pytest.mark.parametrize("keep_reasoning", [True, False])
+def test_a_second_turn_remembers_and_reads_only_what_is_new(miniature, keep_reasoning):
+    first = miniature.chat("My name is Alice.", temperature=0)
+    turn = first.message if keep_reasoning else {"role": "assistant", "content": first.content}
+    second = miniature.chat([user("My name is Alice."), turn, user("What is my name?")], temperature=0)
+    assert second.content == "Your name is Alice."
+    assert second.usage.cached_tokens == first.usage.prompt_tokens + (first.usage.new_tokens if keep_reasoning else 0)
+    assert miniature.chat("What is my name?", temperature=0).content == "Your name is new to me."
+
+
+def test_a_long_reply_outgrows_the_cache(quantized, monkeypatch):
+    monkeypatch.setattr(state, "CACHE_STEP", 64)
+    assert ling_edge.load(quantized("miniature")).chat("Count to 100.", temperature=0).content == COUNTING
+
+
+def test_max_tokens_and_a_full_context_end_a_reply(quantized, tmp_path):
+    path = shutil.copytree(quantized("miniature"), tmp_path / "short")
+    edit_json(path / "config.json", max_position_embeddings=60)
+    model = ling_edge.load(path)
+    bounded = model.chat("Count to 100.", think=False, temperature=0, max_tokens=4)
+    assert (bounded.usage.new_tokens, bounded.usage.finish) == (4, "length")
+    full = model.chat("Count to 100.", think=False, temperature=0)
+    assert (full.usage.prompt_tokens + full.usage.new_tokens, full.usage.finish) == (60, "length")
+    assert COUNTING.startswith(full.content)
+
+
+def test_an_interruption_between_layers_leaves_the_next_turn_right(miniature, monkeypatch):
+    def interrupt(x):
+        raise KeyboardInterrupt
+
+    conversation = [user("My name is Alice."), miniature.chat("My name is Alice.").message, user("What is my name?")]
+    layers = miniature.engine.model.layers
+    with monkeypatch.context() as patch:
+        patch.setattr(miniature.engine.model, "layers", [*layers[:2], (layers[2][0], interrupt)])
+        with pytest.raises(KeyboardInterrupt):
+            miniature.chat(conversation)
+    reply = miniature.chat(conversation, temperature=0)
+    assert reply.content == "Your name is Alice."
+    assert reply.usage.cached_tokens == miniature.chat("My name is Alice.").usage.prompt_tokens
+
+
+def test_an_overtaken_generation_stops_rather_than_mixing(miniature):
+    first = miniature.generate("<role>HUMAN</role>Count")
+    next(first)
+    miniature.chat("Hello")
+    with pytest.raises(ling_edge.LingEdgeError, match="Another generation"):
+        list(first)
+
+
+def test_generation_follows_the_logits(miniature):
+    prompt = miniature.encode("The capital of")
+    greedy = Sampling(0, max_tokens=6)
+    tokens = list(miniature.engine.generate(prompt, greedy, (), Usage()))
+    logits = miniature.logits(prompt + tokens)
+    assert (logits.shape, logits.dtype, logits.device.type) == ((len(prompt) + 6, 1792), torch.float32, "cpu")
+    assert logits[len(prompt) - 1 : -1].argmax(1).tolist() == tokens
+
+
+def test_seeds_repeat_and_rows_without_a_token_are_never_drawn(quantized):
+    model = ling_edge.load(quantized())
+    texts = ["".join(model.generate("Once", seed=seed, max_tokens=20)) for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+    model.engine.sampler.prepare(Sampling(1.0, 1.0, 0), (), 0)
+    tokens, weights = candidates(model.logits([1])[0].to(model.device), model.engine.sampler.buffers)
+    assert sorted(tokens[weights > 0].tolist()) == list(range(2304 - 31))
+
+
+def test_stops_and_sampling_come_from_the_releases_own_places(checkpoint):
+    config = json.loads((checkpoint() / "config.json").read_text())
+    files = ChatFiles(checkpoint(), config | {"eos_token_id": 7})
+    assert "eos_token_id" not in json.loads((checkpoint() / "generation_config.json").read_text())
+    assert files.stops == {7, config["eos_token_id"], config["pad_token_id"]}
+    assert files.sampling == Sampling(1.0, 0.95, 20)
+    assert files.template.render([user("Hi")], (), True).endswith("<role>ASSISTANT</role>\n<think>")
+
+
+@given(
+    st.lists(st.sampled_from(["<role>", "</role>", "<|role_end|>", "<think>", "é", "e\u0301", " a", "\n", "<", "🦊"]))
+)
+def test_markers_are_tokens_in_a_template_and_text_in_a_message(pieces):
+    text = "".join(pieces)
+    publisher = Tokenizer.from_file(str(ling_edge.MINIATURE / "tokenizer.json"))
+    assert VOCABULARY.encode(text) == publisher.encode(text).ids
+    quoted = VOCABULARY.encode(VOCABULARY.quote(text))
+    assert publisher.decode(quoted, skip_special_tokens=True) == text.replace("e\u0301", "é")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: model.logits([]), "empty"),
+        (lambda model: model.logits([1792]), "between 0 and 1791"),
+        (lambda model: model.logits([-1]), "between 0 and 1791"),
+        (lambda model: model.logits([1] * 8193), "8,193 tokens"),
+        (lambda model: model.logits("Hi"), "flat list"),
+        (lambda model: model.chat("Hi", max_new_tokens=3), "no option max_new_tokens"),
+        (lambda model: model.chat("Hi", max_tokens=2.5), "whole number"),
+        (lambda model: model.chat([{"role": "assistant", "tool_calls": ["x"]}]), "must be dicts"),
+        (lambda model: model.chat([]), "empty"),
+        (lambda model: model.chat([{"role": "robot", "content": "x"}]), "role"),
+        (lambda model: model.chat([user([{"type": "image_url"}])]), "must be a string"),
+        (lambda model: model.chat("\udcff"), "UTF-8"),
+    ],
+)
+def test_bad_arguments_are_explained(miniature, call, message):
+    with pytest.raises(ling_edge.LingEdgeError, match=message):
+        call(miniature)

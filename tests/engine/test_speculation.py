@@ -1,0 +1,207 @@
+"""Speculative decoding changes no token, and the MTP layer computes what its description says."""
+
+from array import array
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import silu
+
+import ling_edge
+from ling_edge.engine.decoder import Decoder
+from ling_edge.engine.engine import Engine, Usage
+from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.speculation import Draft, Drafter, look_up
+from ling_edge.format.folder import ModelFolder
+from ling_edge.model.ling import Ling
+from ling_edge.runtime.self_check import check_kernels
+from tests.support.backends import ON_GPU, make_backend, mean_kl
+from tests.support.oracle import dequantized, published, transformers_model
+from tests.support.scripted_drafts import Scripted
+
+PROMPT = torch.randint(2000, (12,), generator=torch.Generator().manual_seed(2)).tolist()
+
+
+def flash_engine(quantized):
+    return Engine(Ling(ModelFolder(quantized("flash")), make_backend("cpu"), mtp=True), 256)
+
+
+def reply(engine, sampling, prompt=PROMPT):
+    return list(engine.generate(prompt, sampling, (), usage := Usage())), usage
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize(
+    "settings", [dict(temperature=0), dict(temperature=1, seed=3), dict(top_k=0, seed=4, frequency_penalty=1.5)]
+)
+def test_forced_acceptances_and_rejections_change_no_token(quantized, monkeypatch, settings, ahead):
+    """Equal tokens for equal seeds, so the distribution is the same too."""
+    engine = flash_engine(quantized)
+    sampling = Sampling(**settings, max_tokens=90)
+    engine.decoder.drafter = None
+    expected, _ = reply(engine, sampling)
+    monkeypatch.setattr(Decoder, "runs_ahead", ahead)
+    engine.decoder.drafter = Scripted(PROMPT + expected)
+    tokens, usage = reply(engine, sampling)
+    assert tokens == expected and 10 < usage.accepted_tokens < usage.drafted_tokens
+
+
+def test_drafts_on_the_cuda_kernels_change_no_token(quantized):
+    engine = Engine(
+        Ling(ModelFolder(quantized("short-flash")), make_backend("triton", wide_blocks=True), mtp=True), 256
+    )
+    engine.model.pin_embedding()  # or a GPU would record no graphs
+    sampling = Sampling(1.0, seed=1, max_tokens=90 if ON_GPU else 4)
+    engine.decoder.drafter = None
+    expected, _ = reply(engine, sampling, [5])
+    engine.decoder.drafter = Scripted([5, *expected])
+    tokens, usage = reply(engine, sampling, [5])
+    assert tokens == expected and usage.accepted_tokens
+
+
+@pytest.mark.parametrize("stop_after", range(1, 7))
+def test_a_reply_that_is_left_inside_a_draft_goes_on_from_there(quantized, stop_after):
+    engine = flash_engine(quantized)
+    sampling = Sampling(0, max_tokens=16)
+    expected, _ = reply(engine, sampling)
+    engine.decoder.drafter = drafter = Scripted(PROMPT + expected)
+    drafter.propose = lambda most: Draft(min(most, 7), tuple(drafter._text[drafter._length :][: min(most, 7)]))
+    tokens = engine.generate(PROMPT, sampling, (), Usage())
+    begun = [next(tokens) for _ in range(stop_after)]
+    rest, usage = reply(engine, Sampling(0, max_tokens=16 - stop_after), PROMPT + begun)
+    assert begun + rest == expected and usage.cached_tokens == len(PROMPT) + stop_after - 1
+
+
+def plain_mtp(weights, config, hidden, tokens):
+    """From normalised streams and the tokens after them to the next streams, normalised. Nothing here is absorbed."""
+    prefix = f"model.layers.{config.num_hidden_layers}."
+    count = len(tokens)
+    w = {name.removeprefix(prefix).removesuffix(".weight"): t.float() for name, t in weights.items() if prefix in name}
+
+    def norm(x, name):
+        return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * w[name]
+
+    def turned(x):
+        angles = torch.arange(count)[:, None, None] / 6e6 ** (torch.arange(32) / 32)
+        pairs = torch.view_as_complex(x.reshape(count, -1, 32, 2).clone())
+        return torch.view_as_real(pairs * torch.polar(torch.ones(1), angles)).flatten(2)
+
+    def mlp(x, name):
+        return (silu(x @ w[f"{name}.gate_proj"].T) * (x @ w[f"{name}.up_proj"].T)) @ w[f"{name}.down_proj"].T
+
+    embedded = weights["model.word_embeddings.weight"][tokens].float()
+    x = torch.cat([norm(embedded, "enorm"), norm(hidden, "hnorm")], dim=1) @ w["eh_proj"].T
+    y = norm(x, "input_layernorm")
+    query = (y @ w["attention.q_proj"].T).view(count, -1, 192)
+    compressed = y @ w["attention.kv_a_proj_with_mqa"].T
+    both = (norm(compressed[:, :512], "attention.kv_a_layernorm") @ w["attention.kv_b_proj"].T).view(count, -1, 256)
+    scores = torch.einsum("thd,shd->hts", query[..., :128], both[..., :128])
+    scores += torch.einsum("thd,sd->hts", turned(query[..., 128:]), turned(compressed[:, 512:])[:, 0])
+    shares = (scores / 192**0.5 + torch.full((count, count), -torch.inf).triu(1)).softmax(-1)
+    mixed = torch.einsum("hts,shd->thd", shares, both[..., 128:]) * (y @ w["attention.g_proj"].T).sigmoid()[..., None]
+    x = x + mixed.flatten(1) @ w["attention.dense"].T
+    y = norm(x, "post_attention_layernorm")
+    merits = (y @ w["mlp.gate"].T).sigmoid()
+    groups = (merits + w["mlp.gate.expert_bias"]).view(count, 8, -1)
+    closed = groups.topk(2).values.sum(-1).topk(4, largest=False).indices
+    groups[torch.arange(count)[:, None], closed] = -torch.inf
+    for token, experts in enumerate(groups.flatten(1).topk(8).indices):
+        for expert, weight in zip(experts, 2.5 * merits[token, experts] / merits[token, experts].sum(), strict=True):
+            x[token] += weight * mlp(y[token], f"mlp.experts.{expert}")
+    return norm(x + mlp(y, "mlp.shared_experts"), "final_layernorm")
+
+
+@pytest.mark.parametrize(("backend", "limit"), [("reference", 1e-6), ("cpu", 5e-3), ("triton", 5e-3)])
+def test_the_mtp_layer_against_a_plain_one_after_a_prefill_and_a_rejected_draft(checkpoint, quantized, backend, limit):
+    source = checkpoint("short-flash")
+    folder = ModelFolder(quantized("short-flash"))
+    engine = Engine(Ling(folder, make_backend(backend, wide_blocks=True), mtp=True), 256)
+    oracle = transformers_model(source, folder.path)
+    weights = published(source) | dict(dequantized(folder))
+    model = engine.model
+    state = engine.state
+
+    def embed(tokens):
+        return model.embed(tokens).to(model.backend.device)
+
+    model.forward(embed(PROMPT[:9]), state)
+    model.forward(embed([PROMPT[9], 7]), state, advance=False)
+    model.commit(state, 1)
+    hidden = oracle.model(torch.tensor([PROMPT[:10]])).last_hidden_state[0]
+    hidden_states = None
+    for depth in range(2):
+        expected = plain_mtp(weights, oracle.config, hidden, PROMPT[1 : 11 + depth])[-1:]
+        hidden_states = model.mtp.guess(embed([PROMPT[10 + depth]]), hidden_states, state, depth)
+        logits = model.backend.linear(hidden_states, model.head, norm=model.mtp.norm)
+        assert mean_kl(logits, oracle.lm_head(expected)) < limit
+        hidden = torch.cat([hidden, expected])
+
+
+def test_the_recorded_guesses_are_the_layers_own_draws(quantized):
+    engine = flash_engine(quantized)
+    (last,) = reply(engine, Sampling(0, max_tokens=1))[0]
+    model = engine.model
+    hidden_states = None
+    guesses = engine.decoder.passes.guess(last, 3)
+    for depth, (token, guess) in enumerate(zip([last, *guesses], guesses, strict=False)):
+        hidden_states = model.mtp.guess(model.embed([token]), hidden_states, engine.state, depth)
+        assert model.backend.linear(hidden_states, model.head, norm=model.mtp.norm).argmax() == guess
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=30))
+def test_a_lookup_finds_the_longest_and_then_the_latest_match(text):
+    matches = [
+        (n, end) for end in range(1, len(text)) for n in range(1, min(end, 8) + 1) if text[end - n : end] == text[-n:]
+    ]
+    length, end = max(matches, default=(0, 0))
+    assert look_up(array("i", text)) == (length, tuple((text[end:] * 7)[:7]) if length else ())
+
+
+def simulate(drafter, text, accepts, cost):
+    """The time that the text takes, in plain steps."""
+    tokens = array("i", text[:20])
+    spent = 0.0
+    drafter.start(tokens)
+    while len(tokens) < len(text) - 8:
+        draft = drafter.propose(7)
+        truth = text[len(tokens) :]
+        right = [a == b for a, b in zip(draft.tokens, truth, strict=False)] or [accepts] * draft.size
+        accepted = [*right, False].index(False)
+        spent += 1 + cost * draft.size
+        drafter.time(draft, 1 + cost * draft.size)
+        for token in truth[: accepted + 1]:
+            tokens.append(token)
+            drafter.observe(tokens)
+        drafter.judge(draft, accepted)
+    return spent / (len(tokens) - 20)
+
+
+@pytest.mark.parametrize(
+    ("repeats", "mtp", "accepts", "cost", "most"),
+    [
+        (True, False, False, 0.25, 0.4),
+        (False, True, True, 0.3, 0.55),
+        (False, True, False, 0.35, 1.02),
+        (True, True, True, 1.3, 1.02),  # a cold expert cache
+    ],
+)
+def test_drafting_backs_off_where_it_does_not_pay(repeats, mtp, accepts, cost, most):
+    text = torch.randint(50, (1000,)).tolist()
+    assert simulate(Drafter(mtp), text[:20] * 50 if repeats else text, accepts, cost) < most
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_the_start_up_check_passes_again_and_again_with_or_without_recordings(miniature, monkeypatch, recorded):
+    monkeypatch.setattr(Ling, "needs_host", not recorded)
+    for _ in range(2):
+        assert all(check.passed for check in check_kernels(miniature.engine, miniature.folder))
+    assert miniature.engine.decoder.accepted == 1
+
+
+def test_drafts_are_on_by_default_and_can_be_switched_off(quantized):
+    question = [{"role": "user", "content": "Count to 100."}]
+    on, off = (ling_edge.load(quantized("miniature"), drafts=drafts) for drafts in (True, False))
+    question += [off.chat(question, temperature=0).message, *question]
+    first, second = (model.chat(question, temperature=0) for model in (on, off))
+    assert first.message == second.message and first.usage.accepted_tokens > 0 == second.usage.drafted_tokens

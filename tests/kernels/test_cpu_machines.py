@@ -1,0 +1,79 @@
+"""Other instruction sets, as far as this processor can run them, and other numbers of cores and amounts of RAM."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from llvmlite.binding import get_host_cpu_features
+
+import ling_edge
+from ling_edge import cgroups, host_memory
+from ling_edge.kernels.cpu.execution import cores
+
+AVX2 = "+avx,+avx2,+fma,+sse4.1,+sse4.2"
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "threads"),
+    [("AVX-VNNI", f"{AVX2},+avxvnni", 2), ("AVX2", AVX2, 7), ("portable", "+sse4.1", 1)],
+)
+def test_kernels_match_their_twins(name, features, threads):
+    if not all(get_host_cpu_features().get(feature[1:]) for feature in features.split(",")):
+        pytest.skip(f"this processor lacks {name}")
+    narrowed = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "OMP_WAIT_POLICY": "passive"}
+    narrowed |= dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), str(threads))
+    command = [sys.executable, "-m", "tests.support.cpu_check"]
+    output = subprocess.check_output(command, env=narrowed, cwd=Path(__file__).parents[2], text=True)
+    assert output.strip() == f"{name} {threads}"
+
+
+def by_cpu(name, values):
+    return {f"system/cpu/cpu{cpu}/{name}": value for cpu, value in enumerate(values)}
+
+
+PAIRED = by_cpu("topology/thread_siblings_list", ["0-1", "0-1", "2-3", "2-3", "4-5", "4-5", "6", "7"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's files")
+@pytest.mark.parametrize(
+    ("files", "allowed", "expected"),
+    [
+        ({}, range(8), 8),
+        (PAIRED, range(8), 5),
+        (PAIRED, [0, 1, 2], 2),
+        (PAIRED | {"cpu_core/cpus": "0-3,4,5"}, range(8), 3),
+        (PAIRED | {"cpu_core/cpus": "0-5"}, [6, 7], 2),
+        (by_cpu("cpu_capacity", [400] * 4 + [850] * 3 + [1024]), range(8), 4),
+        ({"membership": "0::/box", "box/cpu.max": "250000 100000", "cpu.max": "max 100000"}, range(8), 3),
+        (
+            {"membership": "3:cpu,cpuacct:/", **{f"cpu,cpuacct/cpu.cfs_{n}_us": 1000 for n in ("quota", "period")}},
+            range(8),
+            1,
+        ),
+    ],
+)
+def test_threads_are_the_fast_physical_cores_that_may_be_used(tmp_path, monkeypatch, files, allowed, expected):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cores, "_DEVICES", tmp_path)
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert cores.thread_count() == expected
+    monkeypatch.setenv("OMP_NUM_THREADS", "6")
+    assert cores.thread_count() == 6
+
+
+def test_a_model_larger_than_ram_asks_for_whole_experts_and_replies_the_same(quantized, monkeypatch):
+    expected = ling_edge.load(quantized("miniature"), "cpu").chat("Hello", seed=1)
+    asked = []
+    notices = []
+    monkeypatch.setattr(host_memory, "available_ram", lambda: 1000)
+    monkeypatch.setattr(host_memory, "read_ahead", lambda record: asked.append(record.nbytes))
+    model = ling_edge.load(quantized("miniature"), "cpu", notify=notices.append)
+    assert model.chat("Hello", seed=1).message == expected.message
+    assert set(asked) == {model.folder.tensors["layers.1.experts"][0].nbytes} and "read from disk" in notices[0]

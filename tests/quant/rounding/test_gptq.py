@@ -1,0 +1,124 @@
+"""Rounding with error feedback, from the search kernel up to a layer of experts."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ling_edge.format.schemes import INT4, ROTATED
+from ling_edge.kernels.reference import activate
+from ling_edge.quant.calibration.hessians import CalibrationInputs
+from ling_edge.quant.rounding import gptq
+from ling_edge.quant.rounding.experts import round_experts
+from ling_edge.quant.rounding.gptq import cost_factor, round_int4
+from ling_edge.quant.rounding.search import Candidates, search, search_in_torch
+from tests.support.backends import ON_GPU
+
+DEVICE = "cuda" if ON_GPU else "cpu"
+searched = pytest.mark.parametrize("scheme", [ROTATED, INT4], ids=lambda scheme: scheme.code)
+
+
+def correlated(tokens, columns, mixing=None):
+    mixing = torch.randn(columns, columns) * 0.97 ** torch.arange(columns)[:, None] if mixing is None else mixing
+    return torch.randn(tokens, columns) @ mixing / columns**0.5, mixing
+
+
+def hessian(columns):
+    x, _ = correlated(4 * columns, columns)
+    return x.T @ x / len(x) + 1e-3 * torch.eye(columns)
+
+
+@given(st.sampled_from([16, 32]), st.integers(1, 4), st.booleans(), st.integers(0, 2**31))
+def test_the_search_kernel_matches_its_twin(group, zeros, with_feedback, seed):
+    torch.manual_seed(seed)
+    weights = torch.randn(2, group, 128)
+    factor = torch.stack([cost_factor(hessian(group), INT4) for _ in weights]) if with_feedback else None
+    candidates = Candidates(0.2 + torch.rand(2, 3, 128) / 4, 6 + torch.rand(2, 3, 128), zeros, 0.375)
+    ours = search(weights, factor, candidates)
+    twin = search_in_torch(weights, factor, candidates)
+    same = (ours.codes == twin.codes).all(1) & (ours.steps == twin.steps) & torch.isclose(ours.zeros, twin.zeros)
+    assert same.float().mean() > 0.99  # a value that lies between two codes may go either way
+
+
+def test_feedback_equals_rounding_one_column_at_a_time_and_solving_for_the_rest(monkeypatch):
+    """The textbook form: after each column, the others move to where they best make up for its error."""
+    monkeypatch.setattr(gptq, "_BLOCK", 64)
+    weights = torch.randn(64, 256)
+    moments = hessian(256)
+    (matrix,) = round_int4(weights[None], INT4, cost_factor(moments, INT4)[None])
+    steps = matrix.metadata()[0].double().repeat_interleave(32, dim=1)
+    moving = weights.double()
+    inverse = moments.double().inverse()
+    codes = []
+    for column in range(256):
+        codes.append((moving[:, column] / steps[:, column]).round().clamp(-8, 7))
+        pull = inverse[column] / inverse[column, column]
+        moving -= torch.outer(moving[:, column] - codes[-1] * steps[:, column], pull)
+        inverse -= torch.outer(inverse[column], pull)
+    assert (torch.stack(codes, dim=1) + 8 == matrix.codes()).all(1).float().mean() > 0.9
+
+
+@searched
+@pytest.mark.parametrize("searcher", [search, search_in_torch])
+def test_feedback_lowers_the_error_of_the_outputs(scheme, searcher, monkeypatch):
+    monkeypatch.setattr(gptq, "search", searcher)
+    weights = torch.randn(1, 100, 128, device=DEVICE)
+    moments = hessian(128).to(DEVICE)
+    misses = (
+        round_int4(weights, scheme, f)[0].dequantize() - weights[0] for f in (None, cost_factor(moments, scheme)[None])
+    )
+    plain, fed_back = (((miss @ moments) * miss).sum() for miss in misses)
+    assert fed_back < 0.35 * plain
+
+
+def layer_errors(counts, loud=1.0):
+    """Each expert's error on new tokens, calibrated on `counts` tokens, over its error without calibration."""
+    experts = [(torch.randn(256, 128) / 4, torch.randn(128, 128)) for _ in counts]
+    x, mixing = correlated(sum(counts), 128)
+    x[-1] *= loud
+    chosen = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))[:, None]
+    calibration_inputs = CalibrationInputs(x, chosen, torch.ones(len(x), 1), len(counts), math.inf)
+    assert calibration_inputs.counts == list(counts)
+    new, _ = correlated(2000, 128, mixing)
+
+    def error(expert, rounded):
+        outputs = (
+            activate(new @ gate_up.T, math.inf) @ down.T
+            for gate_up, down in (expert, [m.dequantize() for m in rounded])
+        )
+        return float(torch.sub(*outputs).square().sum())
+
+    metadata = zip(
+        experts, round_experts(experts, ROTATED, calibration_inputs), round_experts(experts, ROTATED), strict=True
+    )
+    return [error(expert, calibrated) / error(expert, fast) for expert, calibrated, fast in metadata]
+
+
+def test_experts_with_few_tokens_or_none_still_gain_from_their_layers():
+    none, one, few, many = layer_errors([0, 1, 10, 5000])
+    assert max(none, one, few) < 0.8 and many < min(none, one, few)
+
+
+def test_one_loud_token_does_not_drown_the_rest():
+    assert layer_errors([3000], loud=100)[0] < 0.8
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from([ROTATED, INT4]),
+    st.integers(1, 40),
+    st.sampled_from([0, 1e-20, 1, 1e6]),
+    st.sampled_from(["alike", "one column", "dead"]),
+)
+def test_degenerate_traffic_gives_sound_weights(scheme, tokens, size, kind):
+    torch.manual_seed(tokens)
+    x = size * torch.randn(1, 128).repeat(tokens, 1) * (torch.arange(128) == 5 if kind == "one column" else 1)
+    experts = [(torch.randn(256, 128) * (kind != "dead"), torch.randn(128, 128)) for _ in range(2)]
+    calibration_inputs = CalibrationInputs(
+        x, torch.zeros(tokens, 1, dtype=torch.int32), torch.rand(tokens, 1), 2, math.inf
+    )
+    for expert, rounded in zip(experts, round_experts(experts, scheme, calibration_inputs), strict=True):
+        for weights, matrix in zip(expert, rounded, strict=True):
+            assert (matrix.dequantize() - weights).norm() <= 0.2 * weights.norm()

@@ -1,0 +1,28 @@
+"""The CPU kernels against their twins, as a program: its processor and threads are chosen before it starts."""
+
+import torch
+
+from ling_edge.format.schemes import DENSE_SCHEMES, INT8, ROTATED, SHIFTED
+from ling_edge.kernels.cpu.backend import CpuBackend
+from ling_edge.kernels.cpu.codegen.isa import ISA
+from ling_edge.kernels.cpu.execution.scheduler import THREADS
+from tests.kernels import test_cpu_kernels, test_kernels
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    backend = CpuBackend()
+    for scheme in DENSE_SCHEMES:
+        test_kernels.test_linear_with_norm_and_extra_rows(backend, scheme, 143)
+    for scheme in DENSE_SCHEMES[:3]:
+        test_kernels.test_every_code_decodes_in_every_place_of_a_word(backend, scheme, 9)
+    for extreme in (False, True):
+        test_kernels.test_rotated_experts_with_every_grid_and_the_largest_sums(backend, 9, extreme)
+    for scheme in (INT8, ROTATED):
+        test_cpu_kernels.test_outliers_add_little_to_the_error_of_the_weights(scheme, 300)
+    test_kernels.test_feed_forward(backend, 7, SHIFTED, INT8)
+    test_kernels.test_route(backend, 35, 128, -2.0)
+    test_kernels.test_kda(backend, 33)
+    for case in ((3, 62, 2), (2, 330, 20), (37, 100, 3)):
+        test_kernels.test_attend(backend, *case)
+    test_cpu_kernels.test_a_shortlist_scores_exactly_whatever_can_be_drawn(20, 0.5)
+    print(ISA.name, THREADS)

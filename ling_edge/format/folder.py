@@ -16,8 +16,9 @@ from ling_edge.format.json_file import read_json
 from ling_edge.format.manifest import Manifest
 from ling_edge.format.schemes import DENSE_SCHEMES
 from ling_edge.format.tensors import Kind, Stored, stored_files
+from ling_edge.format.verification import find_differences, refuse_damage
 from ling_edge.format.weights import Weights
-from ling_edge.progress import Progress
+from ling_edge.progress import Notify, Progress
 
 _REMEDY = "Copy or download the model's folder again, or quantize again."
 
@@ -31,6 +32,10 @@ class ModelFolder(Weights):
         super().__init__(architecture, self.manifest.schemes)
         for file, contents in stored_files(architecture).items():
             self._map(path / file, contents)
+
+    def verify(self, notify: Notify, progress: Progress) -> None:
+        """Raises DamagedModel if a file does not match its stored checksum. Only new and changed files are read."""
+        refuse_damage(self.path, find_differences(self.path, self.manifest.checksums, progress), notify)
 
     def page_in(self, progress: Progress) -> bool:
         """Touches the weights in order, if they fit in RAM. Page faults in the middle of a reply cost far more."""

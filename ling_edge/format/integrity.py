@@ -1,11 +1,49 @@
-"""Whether a model's files are the ones that were written."""
+"""Computes the checksums of files, and remembers them for as long as the files stay unchanged."""
 
 import hashlib
-from collections.abc import Iterator
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from ling_edge.errors import LingEdgeError
+from ling_edge.cache_folder import cache_path
+from ling_edge.errors import LingEdgeError, Setback
 from ling_edge.progress import Progress
+
+_STAGE = "Checking the files"
+_THREADS = 8  # one core hashes 0.4 to 2 GB/s, and a fast disk reads 7
+_BLOCK_BYTES = 1 << 20
+_REPORT_SECONDS = 0.1
+_SECOND = 1_000_000_000  # in nanoseconds
+
+
+class Stamp(NamedTuple):
+    """A file's identity according to `stat`. A program can put the mtime back after a write, but not the ctime."""
+
+    device: int
+    inode: int
+    size: int
+    mtime: int  # in nanoseconds
+    ctime: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def is_settled(self) -> bool:
+        """Whether a write from now on would alter the stamp. Two writes in one tick of the clock get the same times."""
+        whole_seconds = self.ctime % _SECOND == 0
+        tick = 2 * _SECOND if whole_seconds else _SECOND // 50
+        now = time.time_ns()
+        return abs(now - self.mtime) > tick and abs(now - self.ctime) > tick
+
+    def suggests_write(self, earlier: "Stamp") -> bool:
+        """Whether it differs in more than the ctime, which renaming, linking and chmod alter too."""
+        return (self.size, self.mtime) != (earlier.size, earlier.mtime)
 
 
 def checksum(path: Path) -> str:
@@ -13,18 +51,92 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def remembered_checksums(paths: Iterable[Path], progress: Progress) -> dict[Path, str]:
+    """Returns the SHA-256 of each file. It reads only those that are new, or have changed since it last read them."""
+    recalled = {path: _recall(Stamp.of(path.stat())) for path in paths}
+    unknown = [path for path, digest in recalled.items() if digest is None]
+    computed = fresh_checksums(unknown, progress)
+    return {path: digest or computed[path] for path, digest in recalled.items()}
+
+
+def fresh_checksums(paths: Iterable[Path], progress: Progress) -> dict[Path, str]:
+    """Reads every file on several threads, and returns and remembers its SHA-256. Progress is told the bytes read."""
+    sizes = {path: path.stat().st_size for path in paths}
+    if not sizes:
+        return {}
+    total = sum(sizes.values())
+    largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    done = dict.fromkeys(sizes, 0)
+    cancelled = threading.Event()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        try:
+            futures = {path: pool.submit(_read, path, done, cancelled) for path in largest_first}
+            pending = set(futures.values())
+            while pending:
+                progress(_STAGE, min(sum(done.values()), total), total)
+                finished, pending = wait(pending, _REPORT_SECONDS, FIRST_EXCEPTION)
+                for future in finished:
+                    future.result()  # raises what the thread raised
+        finally:
+            cancelled.set()
+    progress(_STAGE, total, total)
+    return {path: futures[path].result() for path in sizes}
+
+
+def _read(path: Path, done: dict[Path, int], cancelled: threading.Event) -> str:
+    """Hashes one file, and counts its bytes in `done`."""
+    hasher = hashlib.sha256()
+    block = memoryview(bytearray(_BLOCK_BYTES))
+    with path.open("rb", buffering=0) as file:
+        before = Stamp.of(os.fstat(file.fileno()))
+        settled = before.is_settled()
+        while size := file.readinto(block):
+            if cancelled.is_set():
+                return ""
+            hasher.update(block[:size])
+            done[path] += size
+        after = Stamp.of(os.fstat(file.fileno()))
+    if after.suggests_write(before):
+        raise Setback(f"{path} changed while it was being read. Wait until it has been written, and try again.")
+    if settled and after == before:
+        _remember(before, hasher.hexdigest())
+    return hasher.hexdigest()
+
+
+def _entry_path(stamp: Stamp) -> Path:
+    return cache_path("checksums", (stamp.device, stamp.inode))
+
+
+def _entry(stamp: Stamp, digest: str) -> str:
+    """The second word ties the digest to the stamp, so neither a changed file nor a damaged entry is believed."""
+    seal = hashlib.sha256(repr((tuple(stamp), digest)).encode()).hexdigest()
+    return f"{digest} {seal}"
+
+
+def _recall(stamp: Stamp) -> str | None:
+    try:
+        entry = _entry_path(stamp).read_text("ascii")
+    except (OSError, ValueError):
+        return None
+    digest = entry.partition(" ")[0]
+    return digest if entry == _entry(stamp, digest) else None
+
+
+def _remember(stamp: Stamp, digest: str) -> None:
+    path = _entry_path(stamp)
+    with suppress(OSError):  # then the file is read again next time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(_entry(stamp, digest), "ascii")
+
+
 def damaged_files(folder: Path, checksums: dict[str, str], progress: Progress) -> Iterator[tuple[str, str]]:
-    """Each with what is wrong with it."""
-    sizes = {name: (folder / name).stat().st_size for name in checksums if (folder / name).is_file()}
-    done = 0
+    """Reads every file, and yields the name and the fault of each one whose bytes do not match its checksum."""
+    found = fresh_checksums([folder / name for name in checksums if (folder / name).is_file()], progress)
     for name, expected in checksums.items():
-        progress("Checking", done, sum(sizes.values()))
-        if name not in sizes:
+        if folder / name not in found:
             yield name, "missing"
-        elif checksum(folder / name) != expected:
+        elif found[folder / name] != expected:
             yield name, "damaged" if name.endswith(".safetensors") else "damaged or edited"
-        done += sizes.get(name, 0)
-    progress("Checking", done, done)
 
 
 def refuse_pointer(path: Path) -> None:

@@ -18,19 +18,23 @@ from ling_edge.format.schemes import Matrix
 DECODE_TOKENS = 8  # up to this many, a token's result does not depend on how many are passed with it
 LOGIT_ROWS = 128  # scored at a time: 80 MB at Ling's vocabulary. It divides every prefill chunk.
 CACHE_STEP = 256  # a latent cache's capacity is a multiple of this
-LEAST_DRAW_WIDTH = 32
+LEAST_DRAW_WIDTH = 32  # the fewest candidates that sampling sorts
 CACHE_WIDTH = LATENT + ROPE
 ATTENTION_SCALE = (HEAD + ROPE) ** -0.5
 UNIT_EPSILON = 1e-6  # under the root when KDA normalises queries and keys
 
 
 class Norm(NamedTuple):
+    """Holds the parameters of an RMS norm."""
+
     weight: Tensor
     epsilon: float
 
 
 @dataclass(frozen=True)
 class Mlp:
+    """Holds a SwiGLU MLP: a dense one, a shared expert or a routed expert."""
+
     gate_up: Matrix  # gate rows, then up rows
     down: Matrix
     limit: float  # the SwiGLU clamp
@@ -38,6 +42,8 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Router:
+    """Holds an MoE layer's gate, which picks the best groups of experts and then the best experts in those."""
+
     matrix: Matrix
     bias: Tensor  # [E], for selection only
     groups: int
@@ -47,33 +53,37 @@ class Router:
 
 
 class ExpertBatch(NamedTuple):
-    """The experts from `first` up to `end`, of which all that have a route are in the pool."""
+    """Covers a layer's experts from `first` up to `end`. Each of them that has a route is in the pool."""
 
-    slots: Tensor
+    slots: Tensor  # int32 [E]: the slot table for this batch
     first: int
     end: int
 
 
 class ExpertSupply(Protocol):
-    """Keeps a pool that is too small for all of the experts. Both methods take the routes [T, R]."""
+    """Fills a pool that is too small for all of the experts. Both methods take the routes [T, R]."""
 
     def fetch(self, experts: Tensor) -> None:
-        """For a decode step: afterwards the bank's slots hold them all."""
+        """Brings a decode step's experts into the pool, and updates the bank's slot table."""
 
     def batches(self, experts: Tensor) -> Iterator[ExpertBatch]:
-        """For a prefill: each is valid until the next is taken."""
+        """Brings a prefill's experts into the pool in batches. Each is valid until the next is taken."""
 
 
 @dataclass(frozen=True)
 class ExpertBank:
+    """Says where a layer's routed experts are: a pool of records, and the slot table that finds them in it."""
+
     pool: Tensor  # uint8 [slots, record bytes]
     slots: Tensor  # int32 [E]: where in the pool each expert lies
     layout: RecordLayout
-    limit: float
+    limit: float  # the SwiGLU clamp
     supply: ExpertSupply | None = None  # only the CUDA backend takes one
 
 
 class Routes(NamedTuple):
+    """Holds the experts that the router chose for each token, and their weights."""
+
     bank: ExpertBank
     experts: Tensor  # int32 [T, R], best first
     weights: Tensor  # [T, R]
@@ -82,6 +92,8 @@ class Routes(NamedTuple):
 
 @dataclass(frozen=True)
 class KdaWeights:
+    """Holds the parameters of a KDA layer, apart from its projections."""
+
     convolution: Tensor  # [4, 3 W], oldest tap first
     decay_rate: Tensor  # [H]
     decay_bias: Tensor  # [W]
@@ -90,25 +102,31 @@ class KdaWeights:
 
 
 class KdaState(NamedTuple):
+    """Holds the recurrent state of one KDA layer."""
+
     window: Tensor  # [3, 3 W]: the last inputs of the convolution, oldest first
     memory: Tensor  # [H, 128 keys, 128 values]
 
 
 @dataclass(frozen=True)
 class MlaWeights:
+    """Holds the parameters that MLA needs to attend over latents."""
+
     latent_norm: Norm
     key_up: Matrix  # [512 H, 128]: takes each head's query into latent space
     value_up: Matrix  # [128 H, 512]
 
 
 class LatentCache(NamedTuple):
+    """Holds the KV cache of one MLA layer."""
+
     entries: Tensor  # [C, 576]: a normalised latent, then the rotated key
     rotations: Tensor  # [C, 32, 2]: cosine and sine
     position: Tensor  # int32 [1]: where the first of the T tokens goes
 
 
 class SamplingBuffers(NamedTuple):
-    """How to sample. It is all in buffers on the device, so that a recorded graph can."""
+    """Holds the sampling settings in buffers on the device, where a recorded graph reads them at each replay."""
 
     bias: Tensor  # [vocabulary], added to the logits; minus infinity forbids a token
     settings: Tensor  # float64: temperature, top-p and top-k
@@ -117,29 +135,31 @@ class SamplingBuffers(NamedTuple):
 
 
 def streams(device: torch.device) -> Any:
-    """torch's streams and events for a device. The CPU's do nothing."""
+    """Returns torch's module of streams and events for a device. The CPU's do nothing."""
     return torch.cuda if device.type == "cuda" else torch.cpu
 
 
 class Backend(Protocol):
+    """Supplies the few coarse operations that the model is written in. `ReferenceBackend` specifies each."""
+
     device: torch.device
     cache_dtype: torch.dtype
     prefill_chunk: int
 
     def defer(self, work: Callable[[], Tensor], /) -> Tensor:
-        """The operations of `work` may be put off until it has returned."""
+        """Returns the result of `work`. Its operations may be deferred, and run together once it has returned."""
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
-        """What does the operations of `work` again, on the same tensors. They are not done now."""
+        """Records `work` without running it, and returns a function that replays it on the same tensors."""
 
     def enqueue(self, work: Callable[[], object]) -> None:
-        """For torch's own operations on a backend's tensors, so that `batch` and `record` keep them in their place."""
+        """Runs torch's own operations on a backend's tensors, in their place among deferred or recorded ones."""
 
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
-        """[T, D]: the rows of a bf16 table in host memory, pinned for a GPU, that int64 [T] on the device name."""
+        """Returns the rows [T, D] for int64 tokens [T] on the device. The bf16 table is in RAM, pinned for a GPU."""
 
     def draw(self, logits: Tensor, buffers: SamplingBuffers, position: Tensor) -> Tensor:
-        """The int64 token [1] for `position` [1] from logits [vocabulary], or -1 if they are not finite."""
+        """Samples the int64 token [1] at `position` [1] from logits [vocabulary]. It is -1 if they are not finite."""
 
     def linear(
         self,
@@ -149,25 +169,25 @@ class Backend(Protocol):
         norm: Norm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """norm(x) through the rows of `matrix` and then those of `extra`, plus the residual."""
+        """Multiplies norm(x) by the rows of `matrix` and then those of `extra`, and adds the residual."""
 
     def score(self, x: Tensor, head: Matrix, norm: Norm, buffers: SamplingBuffers) -> Tensor:
-        """As `linear`, but the logits of tokens that `how` cannot draw may be rough."""
+        """Returns the logits, as `linear` would. Those of tokens that `buffers` cannot draw may be approximate."""
 
     def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
         """Chooses and weighs experts for norm(x), in float32."""
 
     def feed_forward(self, x: Tensor, norm: Norm, mlp: Mlp, routes: Routes | None) -> Tensor:
-        """x + mlp(norm(x)) + the routed experts of norm(x), summed in a fixed order."""
+        """Returns x + mlp(norm(x)) + the routed experts of norm(x), summed in a fixed order."""
 
     def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
-        """From q, k, v, f, g and beta [T, 5 W + H] to the gated output [T, W]. The state changes only on `advance`."""
+        """Turns q, k, v, f, g and beta [T, 5 W + H] into the gated output [T, W]. Only `advance` changes the state."""
 
     def append(self, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> None:
-        """The part of `attend` that writes the cache."""
+        """Writes the T entries into the cache as `attend` does, without attending."""
 
     def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
-        """From queries [T, 192 H] and latent, key and gates [T, 576 + H] to the gated output [T, W].
+        """Turns queries [T, 192 H] and latent, key and gates [T, 576 + H] into the gated output [T, W].
 
-        Writes the T entries into the cache, and leaves its position alone.
+        It writes the T entries into the cache, and leaves the cache's position alone.
         """

@@ -38,37 +38,35 @@ def swiglu(x: Tensor, mlp: Mlp) -> Tensor:
     return activate(x @ mlp.gate_up.dequantize().T, mlp.limit) @ mlp.down.dequantize().T
 
 
-def rotate(x: Tensor, rotations: Tensor) -> Tensor:
-    """Turns adjacent pairs of x [T, heads, 64] by rotations [T, 32, 2]."""
-    even, odd = x[..., 0::2], x[..., 1::2]
-    cos, sin = rotations[:, None].unbind(-1)
-    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)
-
-
-def log_decay(forget: Tensor, weights: KdaWeights) -> Tensor:
-    shifted = forget + weights.decay_bias.view(-1, HEAD)
-    return weights.decay_floor * torch.sigmoid(weights.decay_rate[:, None] * shifted)
+def l2_norm(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_EPSILON)
 
 
 def candidates(logits: Tensor, buffers: SamplingBuffers) -> tuple[Tensor, Tensor]:
-    """Tokens, likeliest first, and their weights: 0 where they are cut off, and NaN if any score is."""
+    """Returns tokens, likeliest first, and their weights: 0 where they are cut off, and NaN if any score is."""
     scores, tokens = (logits + buffers.bias).topk(buffers.width)
     temperature, top_p, top_k = buffers.settings
     scores = scores.double()
-    weights = ((scores - scores[0]) / temperature).exp() * (torch.arange(buffers.width, device=scores.device) < top_k)
+    weights = ((scores - scores[0]) / temperature).exp()
+    # Multiplying by a mask keeps NaN, where filling with zeros would hide it.
+    weights = weights * (torch.arange(buffers.width, device=scores.device) < top_k)
     total = weights.cumsum(0)
-    return tokens, weights * (total - weights < top_p * total[-1])
+    in_top_p = total - weights < top_p * total[-1]
+    return tokens, weights * in_top_p
 
 
 def draw(logits: Tensor, buffers: SamplingBuffers, position: Tensor) -> Tensor:
-    """It reads nothing back, so it also serves a GPU for widths that its kernel does not take."""
+    """Samples a token. It reads nothing back, so it also serves a GPU for widths that its kernel does not take."""
     tokens, weights = candidates(logits, buffers)
     total = weights.cumsum(0)
-    place = (total[:-1] <= buffers.uniforms.index_select(0, position) * total[-1]).sum(0, keepdim=True)
+    threshold = buffers.uniforms.index_select(0, position) * total[-1]
+    place = (total[:-1] <= threshold).sum(0, keepdim=True)
     return torch.where(total[-1].isfinite(), tokens.index_select(0, place), -1)
 
 
 class ReferenceBackend:
+    """Implements `Backend` in plain float32 torch on the CPU."""
+
     device = torch.device("cpu")
     cache_dtype = torch.float32
     prefill_chunk = 512
@@ -104,9 +102,11 @@ class ReferenceBackend:
     def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
         scores = self.linear(x, router.matrix, norm=norm).sigmoid()
         grouped = (scores + router.bias).unflatten(1, (router.groups, -1))
-        best_groups = grouped.topk(2).values.sum(-1).topk(router.groups_per_token).indices
+        group_scores = grouped.topk(2).values.sum(-1)
+        best_groups = group_scores.topk(router.groups_per_token).indices
         closed = torch.ones(len(x), router.groups, dtype=torch.bool).scatter(1, best_groups, False)
-        experts = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1).topk(router.experts_per_token).indices
+        eligible = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
+        experts = eligible.topk(router.experts_per_token).indices
         weights = scores.gather(1, experts)
         return Routes(bank, experts.int(), weights / (weights.sum(1, keepdim=True) + 1e-20) * router.scale)
 
@@ -117,7 +117,8 @@ class ReferenceBackend:
             bank = routes.bank
             for expert in routes.experts.unique():
                 tokens, places = torch.where(routes.experts == expert)
-                routed = Mlp(*bank.layout.matrices(bank.pool[bank.slots[expert]]), bank.limit)
+                gate_up, down = bank.layout.matrices(bank.pool[bank.slots[expert]])
+                routed = Mlp(gate_up, down, bank.limit)
                 out[tokens] += routes.weights[tokens, places, None] * swiglu(normed[tokens], routed)
         return out
 
@@ -128,8 +129,9 @@ class ReferenceBackend:
         history = torch.cat([state.window, mixed])
         mixed = silu((history.unfold(0, TAPS, 1) * weights.convolution.T).sum(-1))
         query, key, value = mixed.view(tokens, 3, heads, HEAD).unbind(1)
-        query, key = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_EPSILON) for x in (query, key))
-        decay = log_decay(forget.unflatten(1, (heads, HEAD)), weights).exp()
+        query = l2_norm(query)
+        key = l2_norm(key)
+        decay = self.log_decay(forget.unflatten(1, (heads, HEAD)), weights).exp()
         memory = state.memory
         out = torch.empty(tokens, heads, HEAD)
         for t in range(tokens):
@@ -142,10 +144,22 @@ class ReferenceBackend:
             state.memory.copy_(memory)
         return rms_norm(out, weights.norm).flatten(1) * gate.sigmoid()
 
+    def log_decay(self, forget: Tensor, weights: KdaWeights) -> Tensor:
+        """Returns the logarithm of KDA's decay for the forget gate's inputs [T, H, 128]."""
+        shifted = forget + weights.decay_bias.view(-1, HEAD)
+        return weights.decay_floor * torch.sigmoid(weights.decay_rate[:, None] * shifted)
+
+    def rotate(self, x: Tensor, rotations: Tensor) -> Tensor:
+        """Applies RoPE: it turns adjacent pairs of x [T, heads, 64] by rotations [T, 32, 2]."""
+        even, odd = x[..., 0::2], x[..., 1::2]
+        cos, sin = rotations[:, None].unbind(-1)
+        return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)
+
     def append(self, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> None:
-        rows = slice(start := int(cache.position), start + len(compressed))
+        start = int(cache.position)
+        rows = slice(start, start + len(compressed))
         cache.entries[rows, :LATENT] = rms_norm(compressed[:, :LATENT], weights.latent_norm)
-        cache.entries[rows, LATENT:] = rotate(compressed[:, None, LATENT:CACHE_WIDTH], cache.rotations[rows])[:, 0]
+        cache.entries[rows, LATENT:] = self.rotate(compressed[:, None, LATENT:CACHE_WIDTH], cache.rotations[rows])[:, 0]
 
     def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
         self.append(compressed, weights, cache)
@@ -154,8 +168,9 @@ class ReferenceBackend:
         rotations = cache.rotations[start:end]
         plain, turned = query.unflatten(1, (-1, HEAD + ROPE)).split([HEAD, ROPE], dim=-1)
         absorbed = torch.einsum("thk,hlk->thl", plain, weights.key_up.dequantize().view(-1, LATENT, HEAD))
-        scores = torch.cat([absorbed, rotate(turned, rotations)], dim=-1) @ cache.entries[:end].T
+        scores = torch.cat([absorbed, self.rotate(turned, rotations)], dim=-1) @ cache.entries[:end].T
         future = torch.arange(end) > torch.arange(start, end)[:, None, None]
-        mixed = (scores * ATTENTION_SCALE).masked_fill(future, -torch.inf).softmax(-1) @ cache.entries[:end, :LATENT]
+        scores = (scores * ATTENTION_SCALE).masked_fill(future, -torch.inf)
+        mixed = scores.softmax(-1) @ cache.entries[:end, :LATENT]
         values = torch.einsum("thl,hvl->thv", mixed, weights.value_up.dequantize().view(-1, HEAD, LATENT))
         return (values * compressed[:, CACHE_WIDTH:, None].sigmoid()).flatten(1)

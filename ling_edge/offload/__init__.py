@@ -1,1 +1,1 @@
-"""Running a model that is larger than the GPU: the memory plan, the expert cache and the experts' home in RAM."""
+"""Running a model that is larger than the GPU: the memory plan, the expert cache and its host slots in RAM."""

@@ -1,6 +1,12 @@
-"""One cache on the GPU for the routed experts of many layers. The GPU keeps its books, so decode needs no host."""
+"""One cache on the GPU for the routed experts of many layers.
+
+A slot is the room for one expert's record on the GPU, and a host slot is the same in pinned RAM. An expert's key is
+its layer's number in the cache times E, plus its own number. The slot tables map keys to both kinds of slot. They lie
+on the GPU and kernels update them, so a decode step needs nothing from the host.
+"""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,112 +20,159 @@ from ling_edge.offload.store import HostStore, Transfer
 from ling_edge.offload.usage import load_usage, policy, save_usage
 from ling_edge.progress import Progress, no_progress
 
-_SCAN = 2048  # priorities at a time
+_SCAN = 2048  # the most priorities that the search for an expert to evict reads at a time
 _LOADED_AT_ONCE = 128  # records, which the disk is asked for together
 
 
+class _Job(NamedTuple):
+    """One miss, as the `assign` kernel wrote it down."""
+
+    key: int
+    slot: int
+    host_slot: int  # -1 if the expert is only in its file
+    written_back: int  # the evicted key if it moves into that host slot, or -1
+
+
 class ExpertCache:
+    """Keeps the most used experts of one expert group on the GPU, and fetches the others as they are routed to."""
+
     def __init__(self, backend: CudaBackend, group: ExpertGroup, usage_file: Path | None = None) -> None:
-        """It takes its memory on the GPU now, and is of use after `load`."""
+        """Allocates the GPU memory. The cache holds nothing until `load`."""
         self.group = group
+        self.streams = backend.streams
         self._backend = backend
         self._usage_file = usage_file
         self.experts = group.experts // len(group.layers)  # in a layer
         self.pool = backend.empty(group.cached, group.layout.record_bytes, dtype=torch.uint8)
-        self.slots, self.host_slots = (backend.empty(group.experts, dtype=torch.int32) for _ in range(2))  # or -1
+        self.slots = backend.empty(group.experts, dtype=torch.int32)  # by key; -1 for none
+        self.host_slots = backend.empty(group.experts, dtype=torch.int32)  # likewise
         self.priority = backend.empty(group.experts)
         self._policy = policy().to(backend.device)
         self.usage = backend.empty(self._policy.shape[1], group.experts)
         self.jobs = backend.empty(1 + kernels.JOB.value * group.least_cached, dtype=torch.int32)
-        self._addresses = backend.empty(max(group.pinned, 1), dtype=torch.int64)  # of each home
-        self._unfinished = self.reads_files = False
+        self._addresses = backend.empty(max(group.pinned, 1), dtype=torch.int64)  # of each host slot
+        self.reads_files = False
+        self._unfinished = False
 
     def load(self, files: list[Tensor], progress: Progress = no_progress) -> None:
-        """The most used experts go to the GPU, and the next get homes. Where RAM has more room, some have both."""
+        """Gives the most used experts slots, and the next host slots. Where RAM has more room, some get both."""
         group = self.group
-        usage = load_usage(self._usage_file, self.group.experts)
-        self.store = store = HostStore(files, group, self._backend.device, progress)
-        self.reads_files = len(store.host_slots) < group.needed_pins
-        scores = policy()[1] @ usage
+        usage = load_usage(self._usage_file, group.experts)
+        self.store = HostStore(files, group, self._backend, progress)
+        pinned = len(self.store.host_slots)
+        self.reads_files = pinned < group.needed_pins
+
+        _, score_weights = policy()
+        scores = score_weights @ usage
         interleaved = torch.arange(group.experts).view(-1, self.experts).T.flatten()  # a cold start favours no layer
         ranked = interleaved[scores[interleaved].argsort(descending=True, stable=True)]
-        in_host_slots = ranked[min(group.cached, group.experts - len(store.host_slots)) :][: len(store.host_slots)]
-        slots = _numbered(ranked[: group.cached], group.experts)
-        host_slots = _numbered(in_host_slots, group.experts)
-        everyone = list(map(Transfer, range(group.experts), slots.tolist(), host_slots.tolist()))
+        first_pinned = min(group.cached, group.experts - pinned)
+        slots = _slot_table(ranked[: group.cached], group.experts)
+        host_slots = _slot_table(ranked[first_pinned : first_pinned + pinned], group.experts)
+
+        transfers = list(map(Transfer, range(group.experts), slots.tolist(), host_slots.tolist()))
         for first in range(0, group.experts, _LOADED_AT_ONCE):
-            batch = everyone[first : first + _LOADED_AT_ONCE]
-            store.fill_host_slots([transfer for transfer in batch if transfer.host_slot >= 0])
-            store.send((transfer for transfer in batch if transfer.slot >= 0), self.pool)
+            batch = transfers[first : first + _LOADED_AT_ONCE]
+            self.store.fill_host_slots([transfer for transfer in batch if transfer.host_slot >= 0])
+            self.store.send([transfer for transfer in batch if transfer.slot >= 0], self.pool)
             progress("Loading experts", first + len(batch), group.experts)
+
         self.slots.copy_(slots)
         self.host_slots.copy_(host_slots)
         self.usage.copy_(usage)
         self.priority.copy_(scores.masked_fill(slots < 0, torch.inf))
-        self._addresses[: len(store.host_slots)] = torch.tensor(
-            [host_slot.data_ptr() for host_slot in store.host_slots], dtype=torch.int64
-        )
+        addresses = [host_slot.data_ptr() for host_slot in self.store.host_slots]
+        self._addresses[:pinned] = torch.tensor(addresses, dtype=torch.int64)
         self.jobs.zero_()
 
     def fetch(self, layer: int, experts: Tensor) -> None:
-        """Brings the experts [T, R] of the cache's `layer`-th layer into their slots, for up to a decode's tokens."""
+        """Brings a decode step's experts [T, R] into slots. `layer` counts among the cache's own layers."""
         group = self.group
-        launch = self._backend.launch
+        record_bytes = group.layout.record_bytes
         self.repair()
         self._unfinished = True
-        tables = self.slots, self.host_slots, self.usage, self.priority, self._policy, self.jobs
-        scan = min(_SCAN, 1 << (group.experts.bit_length() - 2))
-        shape = self.experts, group.experts, scan, DECODE_TOKENS * group.routes, len(self.usage)
-        launch(kernels.assign, (1,), experts, experts.numel(), layer * self.experts, *tables, *shape, num_warps=16)
-        size = group.layout.record_bytes
-        launch(kernels.fill, (size // PAGE,), self.jobs, self._addresses, self.pool, size, PAGE // 4, num_warps=8)
+        self._backend.launch(
+            kernels.assign,
+            (1,),
+            experts,
+            experts.numel(),
+            layer * self.experts,
+            self.slots,
+            self.host_slots,
+            self.usage,
+            self.priority,
+            self._policy,
+            self.jobs,
+            EXPERTS=self.experts,
+            KEYS=group.experts,
+            SCAN=min(_SCAN, 1 << (group.experts.bit_length() - 2)),
+            ROUTES=DECODE_TOKENS * group.routes,
+            COUNTERS=len(self.usage),
+            num_warps=16,
+        )
+        self._backend.launch(
+            kernels.fill,
+            (record_bytes // PAGE,),
+            self.jobs,
+            self._addresses,
+            self.pool,
+            RECORD_BYTES=record_bytes,
+            WORDS=PAGE // 4,
+            num_warps=8,
+        )
         if self.reads_files:
-            self.store.send(
-                (Transfer(key, slot, -1) for key, slot, host_slot, _ in self._last_jobs() if host_slot < 0), self.pool
-            )
+            from_files = [Transfer(job.key, slot=job.slot) for job in self._last_jobs() if job.host_slot < 0]
+            self.store.send(from_files, self.pool)
         self._unfinished = False
 
     def repair(self) -> None:
-        """After an interrupted `fetch` the books are ahead of the records. The files can redo its moves."""
-        if self._unfinished:
-            jobs = self._last_jobs()
-            self.store.fill_host_slots(
-                [Transfer(evicted, -1, host_slot) for _, _, host_slot, evicted in jobs if evicted >= 0]
-            )
-            self.store.send((Transfer(key, slot, -1) for key, slot, _, _ in jobs), self.pool)
-            self._unfinished = False
+        """Redoes an interrupted `fetch` from the files, since it may have left the slot tables ahead of the records."""
+        if not self._unfinished:
+            return
+        jobs = self._last_jobs()
+        write_backs = [Transfer(job.written_back, host_slot=job.host_slot) for job in jobs if job.written_back >= 0]
+        self.store.fill_host_slots(write_backs)
+        self.store.send([Transfer(job.key, slot=job.slot) for job in jobs], self.pool)
+        self._unfinished = False
 
     def trial_errors(self) -> int:
         """Fetches one expert, with a write-back if the cache ever makes those, and counts the wrong records."""
-        slots = self.slots.cpu()
-        host_slots = self.host_slots.cpu()
-        layers = torch.arange(len(self.slots)) // self.experts
-        if (slots >= 0).all():
+        cached = self.slots.cpu() >= 0
+        pinned = self.host_slots.cpu() >= 0
+        if cached.all():
             return 0
-        wanted = int(((slots < 0) * (1 + (host_slots >= 0))).argmax())
-        evicted = int(((slots >= 0) * (1 + (host_slots < 0) + 2 * (layers != layers[wanted]))).argmax())
-        self.priority[evicted] = -1
+        # A write-back needs a newcomer that has a host slot, and an evicted expert that has none.
+        wanted = int(torch.where(cached, 0, 1 + pinned).argmax())
         layer, expert = divmod(wanted, self.experts)
+        # Another layer's is better still: `assign` overwrites the priorities of the layer that it serves.
+        in_other_layer = torch.arange(len(cached)) // self.experts != layer
+        evicted = int(torch.where(cached, 1 + ~pinned + 2 * in_other_layer, 0).argmax())
+        self.priority[evicted] = -1
         self.fetch(layer, torch.full((1, self.group.routes), expert, dtype=torch.int32, device=self.pool.device))
         return self.misplaced([wanted, evicted])
 
     def misplaced(self, keys: list[int]) -> int:
-        """The slots and homes of these experts that differ from their files."""
+        """Counts the slots and host slots of these experts that differ from their files."""
         slots = self.slots.tolist()
         host_slots = self.host_slots.tolist()
         copies = [(key, self.pool[slots[key]].cpu()) for key in keys if slots[key] >= 0]
         copies += [(key, self.store.host_slots[host_slots[key]]) for key in keys if host_slots[key] >= 0]
         return sum(not torch.equal(copy, self.store.mapped(key)) for key, copy in copies)
 
-    def _last_jobs(self) -> list[list[int]]:
-        jobs = self.jobs.cpu()
-        return jobs[1:].view(-1, kernels.JOB.value)[: int(jobs[0])].tolist()
-
     def save_usage(self) -> None:
         if self._usage_file:
             save_usage(self._usage_file, self.usage)
 
+    def _last_jobs(self) -> list[_Job]:
+        """Waits for the GPU, and reads the misses of the last `fetch`."""
+        jobs = self.jobs.cpu()
+        count = int(jobs[0])
+        rows = jobs[1:].view(-1, kernels.JOB.value)[:count]
+        return list(map(_Job._make, rows.tolist()))
 
-def _numbered(keys: Tensor, count: int) -> Tensor:
-    """Each key's place among `keys`, or -1."""
-    return torch.full((count,), -1).index_put_((keys,), torch.arange(len(keys)))
+
+def _slot_table(keys: Tensor, count: int) -> Tensor:
+    """Returns a table of `count` keys that gives each of `keys` its place in that list, and the others -1."""
+    table = torch.full((count,), -1)
+    table[keys] = torch.arange(len(keys))
+    return table

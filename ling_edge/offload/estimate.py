@@ -8,11 +8,11 @@ from ling_edge.offload.plan import PROCESS_BYTES, Plan
 _BANDWIDTHS = {8: 450e9, 12: 670e9, 16: 960e9, 24: 1000e9, 32: 1790e9, 48: 960e9, 80: 3070e9}
 LINKS = {"PCIe 4": 25e9, "PCIe 5": 50e9}
 DISK_BYTES_PER_SECOND = 2e9
-_EFFICIENCY = 0.49  # the share of an H100's bandwidth that flash's decode reached
+_EFFICIENCY = 0.49  # the fraction of an H100's bandwidth that flash's decode reached
 _COPY_BYTES_PER_SECOND = 10e9  # from the file cache into the staging buffer
 _LAUNCH_SECONDS = 2e-5  # that a layer takes however small it is
 _UNGRAPHED_SECONDS = 2e-4  # for each layer, when the host makes every launch
-# The share of experts cached, and of routes that hit, on synthetic routes: see benchmarks/hit_rate.py.
+# From the fraction of experts that are cached to the fraction of synthetic routes that hit: see benchmarks/hit_rate.py.
 HIT_RATES = {
     0: 0,
     0.005: 0.14,
@@ -29,7 +29,8 @@ HIT_RATES = {
 
 
 def typical_bandwidth(gpu_bytes: int) -> float:
-    return _BANDWIDTHS[min(_BANDWIDTHS, key=lambda size: abs(size * 1e9 - gpu_bytes))]
+    nearest = min(_BANDWIDTHS, key=lambda gigabytes: abs(gigabytes * 1e9 - gpu_bytes))
+    return _BANDWIDTHS[nearest]
 
 
 def hit_rate(cached_fraction: float) -> float:
@@ -37,18 +38,20 @@ def hit_rate(cached_fraction: float) -> float:
 
 
 def decode_speed(plan: Plan, experts_per_token: int, ram: int, bandwidth: float, link: float) -> float:
-    """Tokens a second, given the bytes a second that the GPU reads from its own memory and from RAM."""
-    routed = experts_per_token * sum(len(group.layers) * group.layout.record_bytes for group in plan.groups)
+    """Returns tokens a second, given the bytes a second that the GPU reads from its own memory and from RAM."""
+    routed_bytes = experts_per_token * sum(len(group.layers) * group.layout.record_bytes for group in plan.groups)
     layers = sum(len(group.layers) for group in plan.groups)
-    seconds = max((plan.dense_bytes + routed) / (_EFFICIENCY * bandwidth), _LAUNCH_SECONDS * layers)
+    seconds = max((plan.dense_bytes + routed_bytes) / (_EFFICIENCY * bandwidth), _LAUNCH_SECONDS * layers)
     if plan.resident:
         return 1 / seconds
-    missed = routed * (1 - hit_rate(plan.cached_experts / plan.experts))
-    seconds += missed / link
+    missed_bytes = routed_bytes * (1 - hit_rate(plan.cached_experts / plan.experts))
+    seconds += missed_bytes / link
     if plan.reads_files:
-        total = sum(group.experts * group.layout.record_bytes for group in plan.groups)
+        total_bytes = sum(group.experts * group.layout.record_bytes for group in plan.groups)
         unpinned = 1 - plan.pinned_experts / (plan.experts - plan.cached_experts)
-        on_disk = 0 if plan.pinned_experts else routed * (1 - hit_rate((ram - PROCESS_BYTES) / total))
-        seconds += missed * max(unpinned, 0) / _COPY_BYTES_PER_SECOND + min(on_disk, missed) / DISK_BYTES_PER_SECOND
+        disk_bytes = 0.0
+        if not plan.pinned_experts:  # then the system's file cache has the RAM, and keeps the most used experts
+            disk_bytes = min(routed_bytes * (1 - hit_rate((ram - PROCESS_BYTES) / total_bytes)), missed_bytes)
+        seconds += missed_bytes * max(unpinned, 0) / _COPY_BYTES_PER_SECOND + disk_bytes / DISK_BYTES_PER_SECOND
         seconds += _UNGRAPHED_SECONDS * layers
     return 1 / seconds

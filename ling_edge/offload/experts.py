@@ -10,16 +10,18 @@ from ling_edge.format.weights import Weights
 from ling_edge.kernels.cuda.backend import CudaBackend
 from ling_edge.kernels.interface import ExpertBank, ExpertBatch
 from ling_edge.offload.cache import ExpertCache
-from ling_edge.offload.plan import Plan
+from ling_edge.offload.plan import Plan, expert_tensors
 from ling_edge.offload.streamer import Streamer
 from ling_edge.progress import Progress
 
 
 @dataclass(frozen=True)
 class _LayerSupply:
+    """Supplies one layer: a decode step from the cache, and a prefill from the streamer."""
+
     cache: ExpertCache
     streamer: Streamer
-    layer: int  # among the cache's
+    layer: int  # counted among the cache's own layers
 
     def fetch(self, experts: Tensor) -> None:
         self.streamer.give_back()
@@ -30,13 +32,15 @@ class _LayerSupply:
 
 
 class OffloadedExperts:
+    """Holds a cache and a streamer for each expert group of a plan, and gives each MoE layer its bank."""
+
     def __init__(self, weights: Weights, backend: CudaBackend, plan: Plan, name: str | None = None) -> None:
-        """It takes its memory on the GPU now, and is of use after `load`. Usage is remembered under `name`."""
+        """Allocates the GPU memory, which `load` then fills. The experts' usage is remembered under `name`."""
         self._weights = weights
-        self.caches = [
-            ExpertCache(backend, group, cache_path("usage", (name, group.layers)) if name else None)
-            for group in plan.groups
-        ]
+        self.caches: list[ExpertCache] = []
+        for group in plan.groups:
+            usage_file = cache_path("usage", (name, group.layers)) if name else None
+            self.caches.append(ExpertCache(backend, group, usage_file))
         self._streamers = [Streamer(cache) for cache in self.caches]
         self.banks: dict[int, ExpertBank] = {}
         for cache, streamer in zip(self.caches, self._streamers, strict=True):
@@ -51,11 +55,13 @@ class OffloadedExperts:
         return any(cache.reads_files for cache in self.caches)
 
     def load(self, progress: Progress) -> None:
+        names = expert_tensors(self._weights)
         for cache in self.caches:
-            cache.load([self._weights.tensors[f"layers.{layer}.experts"] for layer in cache.group.layers], progress)
+            files = [self._weights.tensors[names[layer]] for layer in cache.group.layers]
+            cache.load(files, progress)
 
     def settle(self) -> None:
-        """What `fetch` sees to by itself, for a recorded graph, which cannot."""
+        """Restores borrowed slots and repairs an interrupted fetch. A replayed graph cannot do either by itself."""
         for cache, streamer in zip(self.caches, self._streamers, strict=True):
             streamer.give_back()
             cache.repair()

@@ -7,7 +7,9 @@ from ling_edge.kernels.interface import CACHE_STEP, CACHE_WIDTH, LOGIT_ROWS
 
 RUNTIME_BYTES = 700_000_000  # CUDA's context, the compiled kernels and the graphs' own buffers
 _ALLOCATOR = 1.03  # torch rounds its blocks up
-_FRAGMENTS = 1.15  # and buffers that come and go leave gaps
+_FRAGMENTS = 1.15  # buffers that come and go leave gaps
+_FLOAT_BYTES = 4
+_ENTRY_BYTES = 2 * CACHE_WIDTH  # of a token in one latent cache, in fp16
 
 
 def dense_bytes(weights: Weights) -> int:
@@ -16,30 +18,39 @@ def dense_bytes(weights: Weights) -> int:
 
 
 def context_bytes(a: Architecture, context: int) -> int:
-    """A token has an fp16 entry in each latent cache, its rotation, and the random number that samples it."""
-    return round(_ALLOCATOR * (context + CACHE_STEP) * (2 * CACHE_WIDTH * a.mla_layers + 4 * ROPE + 8))
+    """A token has an entry in each latent cache, its rotation, and the float64 random number that samples it."""
+    token_bytes = _ENTRY_BYTES * a.mla_layers + _FLOAT_BYTES * ROPE + 8
+    return round(_ALLOCATOR * (context + CACHE_STEP) * token_bytes)
 
 
 def mtp_bytes(weights: Weights, context: int) -> int:
-    """Its weights, experts included, and its latent cache."""
+    """The MTP layer takes its weights, experts included, and a latent cache."""
     stored = sum(map(weights.size, weights.mtp_tensors()))
-    return round(_ALLOCATOR * (stored + 2 * CACHE_WIDTH * (context + CACHE_STEP))) if stored else 0
+    if not stored:
+        return 0
+    return round(_ALLOCATOR * (stored + _ENTRY_BYTES * (context + CACHE_STEP)))
 
 
 def recurrent_bytes(a: Architecture) -> int:
-    """KDA's state four times over: the live one and three snapshots on their way to the host."""
-    return 4 * 4 * a.kda_layers * a.heads * HEAD * (HEAD + 3 * (TAPS - 1))
+    """KDA's state is there four times: the live one, and three snapshots on their way to the host."""
+    head_floats = HEAD * HEAD + 3 * (TAPS - 1) * HEAD  # its memory, and the convolution's last inputs
+    return 4 * _FLOAT_BYTES * a.kda_layers * a.heads * head_floats
 
 
 def draft_bytes(a: Architecture) -> int:
     """The graphs that check drafts keep their logits and KDA's inputs: two graphs each for 1, 2, 4 and 8 tokens."""
-    return 2 * 15 * 4 * (a.vocabulary + a.kda_layers * 5 * a.heads * HEAD)
+    tokens = 2 * (1 + 2 + 4 + 8)
+    token_floats = a.vocabulary + a.kda_layers * 5 * a.heads * HEAD
+    return _FLOAT_BYTES * tokens * token_floats
 
 
 def working_bytes(a: Architecture, chunk: int) -> int:
-    """The buffers that are alive at once in the hungriest block of a prefill, or in scoring its tokens."""
+    """Counts the buffers that are alive at once in the hungriest block of a prefill, or in scoring its tokens."""
+    # These four are floats for each token.
     kda = a.heads * (10 * HEAD + 32)
     mla = a.heads * (2 * HEAD + ROPE + 1 + 7 * LATENT // 2) + CACHE_WIDTH + (a.query_rank or 0)
     experts = a.experts_per_token * (5 * a.expert_width // 2 + a.hidden + 8) + 2 * a.shared_width
-    floats = chunk * (max(kda, mla, experts, 5 * a.dense_width // 2) + 4 * a.hidden + 128)
-    return round(_FRAGMENTS * 4 * max(floats, 2 * (chunk * a.hidden + LOGIT_ROWS * a.vocabulary)))
+    mlp = 5 * a.dense_width // 2
+    prefill_floats = chunk * (max(kda, mla, experts, mlp) + 4 * a.hidden + 128)
+    scoring_floats = 2 * (chunk * a.hidden + LOGIT_ROWS * a.vocabulary)
+    return round(_FRAGMENTS * _FLOAT_BYTES * max(prefill_floats, scoring_floats))

@@ -1,5 +1,6 @@
 """Decides once, from sizes alone, what goes on the GPU, what is pinned in RAM and what stays in the files."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -16,21 +17,27 @@ from ling_edge.kernels.interface import DECODE_TOKENS
 from ling_edge.offload import footprint
 
 PROCESS_BYTES = 1_500_000_000  # of RAM: Python, torch and CUDA
-PIN_CHUNK = 1 << 28
 _SYSTEM_BYTES = 1_500_000_000  # never pinned, so that the rest of the machine keeps running
-_TABLE_BYTES = 40  # on the GPU, for each expert: its slot, home, address, usage and priority
-_LEAST_CONTEXT = 32768  # that is chosen unasked
-_CONTEXT_SHARE = 1 / 20  # of a GPU that offloads: a longer context takes room from the experts
-_WORKING_SHARE = 1 / 3  # likewise a longer prefill chunk, though each chunk moves the uncached experts once
-_CHUNKS = (8192, 4096, 2048, 1024, 512)  # the first gains nothing where every expert is on the GPU
+_TABLE_BYTES = 40  # on the GPU, for each expert: its slot, host slot, address, usage and priority
+
+_LEAST_DEFAULT_CONTEXT = 32768
+_SUGGESTED_CONTEXTS = [1 << power for power in range(18, 8, -1)]  # that a refusal chooses from, longest first
+_CONTEXT_FRACTION = 1 / 20  # of a GPU that offloads: a longer context takes room from the experts
+_WORKING_FRACTION = 1 / 3  # likewise a longer prefill chunk, though each chunk moves the uncached experts once
+
+_RESIDENT_CHUNKS = (4096, 2048, 1024, 512)  # a longer one gains nothing where every expert is on the GPU
+_OFFLOADING_CHUNKS = (8192, *_RESIDENT_CHUNKS)
+_LEAST_CHUNK = _RESIDENT_CHUNKS[-1]
 _GOOD_CHUNK = 2048  # below it, long prompts are slow enough that a shorter context is the better price
 
 
 class DoesNotFit(LingEdgeError):
-    pass
+    """The model needs more GPU memory or RAM than there is, even under the smallest plan."""
 
 
 class Memory(NamedTuple):
+    """Says how many bytes a plan may use."""
+
     gpu: int
     ram: int
     pinnable: int | None = None  # where the system caps that below the RAM
@@ -38,35 +45,42 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class ExpertGroup:
-    """The routed experts of one record size. They share a cache."""
+    """An expert group is the routed experts of all the layers that have one record layout. They share a cache."""
 
     layers: tuple[int, ...]
     layout: RecordLayout
-    experts: int
+    experts: int  # in all of those layers
     routes: int  # of a token, in each layer
-    cached: int = 0
-    pinned: int = 0
+    cached: int = 0  # slots on the GPU
+    pinned: int = 0  # host slots
+    chunk_bytes: int = 1 << 28  # host slots are pinned this much at a time
 
     @property
     def least_cached(self) -> int:
-        """What one decode step can ask of a layer."""
+        """The most experts that one decode step can ask of a layer."""
         return min(self.experts // len(self.layers), DECODE_TOKENS * self.routes)
 
     @property
     def needed_pins(self) -> int:
-        """To keep off the disk: all that are not cached, and some that are, whose slots a prefill can borrow."""
+        """The host slots that keep it off the disk.
+
+        Every uncached expert needs one. So do some cached ones, so that a prefill can borrow their slots.
+        """
         return self.experts - self.cached + self.least_cached
 
     @property
     def per_chunk(self) -> int:
-        return PIN_CHUNK // self.layout.record_bytes
+        return self.chunk_bytes // self.layout.record_bytes
 
     def pinned_bytes(self, count: int) -> int:
-        return -(-count // self.per_chunk) * PIN_CHUNK
+        """Returns the RAM that `count` host slots take, in whole chunks."""
+        return math.ceil(count / self.per_chunk) * self.chunk_bytes
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Says how a model's memory is divided between the GPU and pinned RAM."""
+
     context: int
     prefill_chunk: int
     dense_bytes: int
@@ -90,6 +104,7 @@ class Plan:
 
     @property
     def resident(self) -> bool:
+        """Whether every expert is on the GPU."""
         return self.cached_experts == self.experts
 
     @property
@@ -110,44 +125,53 @@ class Plan:
         return self.embedding_bytes + sum(group.pinned_bytes(group.pinned) for group in self.groups)
 
     @property
+    def needed_pin_bytes(self) -> int:
+        """The RAM of the host slots that keep every group off the disk."""
+        return sum(group.pinned_bytes(group.needed_pins) for group in self.groups)
+
+    @property
     def ram_bytes(self) -> int:
         return PROCESS_BYTES + self.pinned_bytes
 
     @property
     def ram_to_spare_disk(self) -> int:
-        pins = sum(group.pinned_bytes(group.needed_pins) for group in self.groups)
-        return _SYSTEM_BYTES + PROCESS_BYTES + self.embedding_bytes + pins
+        """The free RAM from which on no expert is read from the files."""
+        return _SYSTEM_BYTES + PROCESS_BYTES + self.embedding_bytes + self.needed_pin_bytes
 
     def caching(self, fraction: float, pinning: float = 0) -> "Plan":
-        """With these fractions of each share's experts cached and pinned, or as near as can run."""
-        sizes = ((s, max(s.least_cached, int(fraction * s.experts)), int(pinning * s.experts)) for s in self.groups)
-        return replace(self, groups=tuple(replace(s, cached=min(c, s.experts), pinned=p) for s, c, p in sizes))
+        """Returns the plan with these fractions of each group's experts cached and pinned, or as near as can run."""
+        groups = []
+        for group in self.groups:
+            cached = max(group.least_cached, int(fraction * group.experts))
+            groups.append(replace(group, cached=min(cached, group.experts), pinned=int(pinning * group.experts)))
+        return replace(self, groups=tuple(groups))
+
+
+def expert_tensors(weights: Weights) -> dict[int, str]:
+    """Returns the name of each MoE layer's expert records. The MTP layer is left out, as it is never offloaded."""
+    names = {}
+    for stored in weights.stored.values():
+        if stored.kind is Kind.EXPERTS and stored.layer is not None and stored.layer < weights.architecture.layers:
+            names[stored.layer] = stored.name
+    return names
 
 
 def checked_context(architecture: Architecture, context: int | None) -> int:
-    if context is not None and not (isinstance(context, int) and 2 <= context <= architecture.longest_context):
+    """Returns the context that was asked for if the model can take it, or the model's own if none was."""
+    if context is None:
+        return architecture.context
+    if not (isinstance(context, int) and 2 <= context <= architecture.longest_context):
         raise LingEdgeError(f"The context must be from 2 to {architecture.longest_context:,} tokens, not {context!r}.")
-    return context or architecture.context
+    return context
 
 
 def make_plan(weights: Weights, memory: Memory, context: int | None = None) -> Plan:
-    """Only the weights' sizes are read. Without `context`, it is as long as costs little speed."""
-    contexts = [checked_context(weights.architecture, context)]
-    while context is None and contexts[-1] // 2 >= _LEAST_CONTEXT:
-        contexts.append(contexts[-1] // 2)
-    whole = (_sized(weights, length, chunk).caching(1) for length in contexts for chunk in _CHUNKS[1:])
-    plan = next((plan for plan in whole if plan.gpu_bytes <= memory.gpu), None)
-    if plan:  # where experts are offloaded, checking the MTP layer's guesses would multiply the misses
-        drafting = replace(plan, mtp_bytes=footprint.mtp_bytes(weights, plan.context))
-        plan = drafting if drafting.gpu_bytes <= memory.gpu else plan
-    else:
-        cheap = [n for n in contexts if footprint.context_bytes(weights.architecture, n) <= _CONTEXT_SHARE * memory.gpu]
-        plans = [_pinning(each, memory) for n in cheap or contexts[-1:] for each in _offloading(weights, memory.gpu, n)]
-        if not plans:
-            raise DoesNotFit(_refusal(weights, memory.gpu, _sized(weights, contexts[-1], _CHUNKS[-1])))
-        # A shorter context or chunk leaves RAM fewer experts to hold, and keeping off the disk is worth either.
-        by_chunk = sorted(plans, key=lambda each: -min(each.prefill_chunk, _GOOD_CHUNK))
-        plan = next((each for each in by_chunk if not each.reads_files), plans[0])
+    """Plans from the weights' sizes. Without `context`, it takes the longest that costs little speed."""
+    contexts = [checked_context(weights.architecture, context)]  # the candidates, longest first
+    if context is None:
+        while contexts[-1] // 2 >= _LEAST_DEFAULT_CONTEXT:
+            contexts.append(contexts[-1] // 2)
+    plan = _resident_plan(weights, memory.gpu, contexts) or _offloading_plan(weights, memory, contexts)
     if plan.ram_bytes > memory.ram:
         raise DoesNotFit(
             f"The model needs at least {decimal(plan.ram_bytes)} of RAM beside the GPU, and there is "
@@ -156,13 +180,45 @@ def make_plan(weights: Weights, memory: Memory, context: int | None = None) -> P
     return plan
 
 
-def _sized(weights: Weights, context: int, chunk: int) -> Plan:
-    """With the smallest cache."""
+def _resident_plan(weights: Weights, gpu: int, contexts: list[int]) -> Plan | None:
+    """Returns the first plan that has every expert on the GPU, if any fits.
+
+    Only such a plan runs the MTP layer. Under offloading, checking its guesses would multiply the misses.
+    """
+    for context in contexts:
+        for chunk in _RESIDENT_CHUNKS:
+            plan = _smallest_plan(weights, context, chunk).caching(1)
+            if plan.gpu_bytes <= gpu:
+                with_mtp = replace(plan, mtp_bytes=footprint.mtp_bytes(weights, context))
+                return with_mtp if with_mtp.gpu_bytes <= gpu else plan
+    return None
+
+
+def _offloading_plan(weights: Weights, memory: Memory, contexts: list[int]) -> Plan:
+    most_bytes = _CONTEXT_FRACTION * memory.gpu
+    cheap = [context for context in contexts if footprint.context_bytes(weights.architecture, context) <= most_bytes]
+    plans = []
+    for context in cheap or contexts[-1:]:
+        plans += [_with_host_slots(plan, memory) for plan in _plans_that_fill(weights, memory.gpu, context)]
+    if not plans:
+        raise DoesNotFit(_refusal(weights, memory.gpu, contexts[-1]))
+    # A shorter context or chunk leaves RAM fewer experts to hold, and keeping off the disk is worth either.
+    for plan in sorted(plans, key=lambda plan: -min(plan.prefill_chunk, _GOOD_CHUNK)):
+        if not plan.reads_files:
+            return plan
+    return plans[0]
+
+
+def _smallest_plan(weights: Weights, context: int, chunk: int = _LEAST_CHUNK) -> Plan:
+    """Returns the plan with the smallest cache that can run, and no host slots."""
     a = weights.architecture
-    layers = dict[RecordLayout, list[int]]()
-    for stored in weights.stored.values():
-        if stored.kind is Kind.EXPERTS and stored.layer is not None and stored.layer < a.layers:
-            layers.setdefault(weights.record_layout(stored.name), []).append(stored.layer)
+    layers_by_layout: dict[RecordLayout, list[int]] = {}
+    for layer, name in expert_tensors(weights).items():
+        layers_by_layout.setdefault(weights.record_layout(name), []).append(layer)
+    groups = [
+        ExpertGroup(tuple(layers), layout, experts=len(layers) * a.experts, routes=a.experts_per_token)
+        for layout, layers in layers_by_layout.items()
+    ]
     return Plan(
         context=context,
         prefill_chunk=chunk,
@@ -170,54 +226,69 @@ def _sized(weights: Weights, context: int, chunk: int) -> Plan:
         state_bytes=footprint.context_bytes(a, context) + footprint.recurrent_bytes(a) + footprint.draft_bytes(a),
         working_bytes=footprint.working_bytes(a, min(chunk, context)),
         embedding_bytes=pinned_size(weights.size("embedding")),
-        groups=tuple(
-            ExpertGroup(tuple(own), layout, len(own) * a.experts, a.experts_per_token) for layout, own in layers.items()
-        ),
+        groups=tuple(groups),
     ).caching(0)
 
 
-def _offloading(weights: Weights, gpu: int, context: int) -> Iterator[Plan]:
-    """Those that fill the GPU, from the longest worthwhile chunk down."""
-    smallest = _sized(weights, context, _CHUNKS[-1])
-    most = smallest.working_bytes + _WORKING_SHARE * (gpu - smallest.gpu_bytes)
-    for plan in (_sized(weights, context, chunk) for chunk in _CHUNKS):
-        if plan.working_bytes <= most:
-            # Each share's least is already counted, so each gets the same fraction of its remaining experts.
-            wanted = sum((group.experts - group.cached) * group.layout.record_bytes for group in plan.groups)
-            room = gpu - plan.gpu_bytes
-            groups = (replace(s, cached=s.cached + (s.experts - s.cached) * room // wanted) for s in plan.groups)
-            yield replace(plan, groups=tuple(groups))
+def _plans_that_fill(weights: Weights, gpu: int, context: int) -> Iterator[Plan]:
+    """Yields plans whose caches take the rest of the GPU, from the longest worthwhile chunk down."""
+    smallest = _smallest_plan(weights, context)
+    most_working_bytes = smallest.working_bytes + _WORKING_FRACTION * (gpu - smallest.gpu_bytes)
+    for chunk in _OFFLOADING_CHUNKS:
+        plan = _smallest_plan(weights, context, chunk)
+        if plan.working_bytes <= most_working_bytes:
+            yield _with_more_slots(plan, room=gpu - plan.gpu_bytes)
 
 
-def _refusal(weights: Weights, gpu: int, smallest: Plan) -> str:
-    shorter = (length for length in (1 << power for power in range(18, 8, -1)) if length < smallest.context)
-    fitting = next((n for n in shorter if _sized(weights, n, _CHUNKS[-1]).gpu_bytes <= gpu), None)
-    least = decimal(_sized(weights, 512, _CHUNKS[-1]).gpu_bytes, precision=2)
-    remedy = f"--context {fitting} would fit" if fitting else f"Even --context 512 needs {least}, so use --device cpu"
-    return (
-        f"With a context of {smallest.context:,} tokens the model needs at least "
-        f"{decimal(smallest.gpu_bytes, precision=2)} of GPU memory, and there is {decimal(gpu, precision=2)}. {remedy}."
-    )
+def _with_more_slots(plan: Plan, room: int) -> Plan:
+    """Spends `room` bytes of the GPU on caching the same fraction of each group's uncached experts."""
+    uncached_bytes = sum((group.experts - group.cached) * group.layout.record_bytes for group in plan.groups)
+    groups = []
+    for group in plan.groups:
+        added = (group.experts - group.cached) * room // uncached_bytes
+        groups.append(replace(group, cached=group.cached + added))
+    return replace(plan, groups=tuple(groups))
 
 
-def _pinning(plan: Plan, memory: Memory) -> Plan:
+def _with_host_slots(plan: Plan, memory: Memory) -> Plan:
+    """Pins the host slots that keep the plan off the disk, and more if RAM allows. If RAM is too small, pins none."""
     room = memory.ram - _SYSTEM_BYTES - plan.ram_bytes
-    needed = sum(group.pinned_bytes(group.needed_pins) for group in plan.groups)
+    needed = plan.needed_pin_bytes
     if needed > room:
         return plan  # the system's file cache follows the usage, which pinned experts would not
-    # An expert without a copy in RAM must be written back when it is evicted, so more pins are a little faster.
+
+    # An expert without a host slot must be written back when it is evicted, so more of them are a little faster.
     everything = sum(group.pinned_bytes(group.experts) for group in plan.groups)
-    budget = everything if everything <= 0.9 * room else min(everything, (needed + room) // 2)
+    budget = everything
+    if everything > 0.9 * room:
+        budget = min(everything, (needed + room) // 2)
     if memory.pinnable is not None:
         budget = min(budget, max(0, memory.pinnable - plan.embedding_bytes))
 
-    def pins(group: ExpertGroup) -> int:
+    # Each group gets the same fraction of what it needs, and then of what more it could use.
+    groups = []
+    for group in plan.groups:
         least = group.pinned_bytes(group.needed_pins)
         most = group.pinned_bytes(group.experts)
         if budget < needed:
             size = least * budget // needed
         else:
             size = least + (most - least) * (budget - needed) // max(everything - needed, 1)
-        return min(group.experts, size // PIN_CHUNK * group.per_chunk)
+        chunks = size // group.chunk_bytes
+        groups.append(replace(group, pinned=min(group.experts, chunks * group.per_chunk)))
+    return replace(plan, groups=tuple(groups))
 
-    return replace(plan, groups=tuple(replace(group, pinned=pins(group)) for group in plan.groups))
+
+def _refusal(weights: Weights, gpu: int, context: int) -> str:
+    """Says how much GPU memory `context` needs, and what would fit."""
+    needed = decimal(_smallest_plan(weights, context).gpu_bytes, precision=2)
+    cause = (
+        f"With a context of {context:,} tokens the model needs at least {needed} of GPU memory, "
+        f"and there is {decimal(gpu, precision=2)}."
+    )
+    for shorter in _SUGGESTED_CONTEXTS:
+        if shorter < context and _smallest_plan(weights, shorter).gpu_bytes <= gpu:
+            return f"{cause} --context {shorter} would fit."
+    shortest = _SUGGESTED_CONTEXTS[-1]
+    least = decimal(_smallest_plan(weights, shortest).gpu_bytes, precision=2)
+    return f"{cause} Even --context {shortest} needs {least}, so use --device cpu."

@@ -1,7 +1,7 @@
 """Brings a prefill the experts that are not cached, on a second stream, while the GPU computes with earlier ones.
 
-They pass through slots borrowed from the cache's least used experts. The cache's books are not touched, and those
-experts are copied back before the next decode step, so a prefill leaves the cache as it found it.
+They pass through slots borrowed from the cache's least used experts. The cache's slot tables are not touched, and
+those experts are copied back before the next decode step, so a prefill leaves the cache as it found it.
 """
 
 from collections import deque
@@ -13,88 +13,102 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ling_edge.kernels.interface import ExpertBatch, streams
+from ling_edge.kernels.interface import ExpertBatch
 from ling_edge.offload.cache import ExpertCache
 from ling_edge.offload.store import Transfer
 
-_PARTS = 4  # of the borrowed slots: the GPU computes from one while the others fill
+_BUFFERS = 4  # that the borrowed slots are divided into: the GPU computes from one while the others fill
 LONG_PREFILL = 16  # routes for each expert. From there on nearly all are needed, so they are sent before any is chosen.
 
 
-class _Part(NamedTuple):
-    borrowed: list[Transfer]
-    table: Tensor  # [E]: the slots, as they are for the batch in this part
-    filled: Any  # events
-    used: Any
+class _Buffer(NamedTuple):
+    """Some of the borrowed slots, which take the missing experts of one batch at a time."""
+
+    borrowed: list[Transfer]  # each names the expert whose slot it is, and so can put that back
+    table: Tensor  # [E]: the layer's slot table, as it is for the batch in this buffer
+    filled: Any  # the event after the batch's copies
+    used: Any  # the event after the batch's kernels
 
 
 class _Batch(NamedTuple):
+    """A layer's experts from `first` up to `end`."""
+
     layer: int
     first: int
     end: int
-    missing: list[int]  # keys
+    missing: list[int]  # the keys among them that have to be copied in
 
 
 class Streamer:
+    """Serves a prefill the experts of one cache in batches, through borrowed slots."""
+
     def __init__(self, cache: ExpertCache) -> None:
         self._cache = cache
-        self._streams = streams(cache.pool.device)
-        self._copies = self._streams.Stream()
-        self._tables = torch.empty(_PARTS, cache.experts, dtype=torch.int32, device=cache.pool.device)
-        for tensor in (cache.pool, self._tables) if cache.pool.is_cuda else ():
-            tensor.record_stream(self._copies)  # were they freed, queued copies must not land in their next owner
-        self._parts: list[_Part] = []  # empty unless slots are borrowed
-        self._overwritten: set[Transfer] = set()
-        self._coming: Iterator[_Batch] = iter(())
-        self._sent: deque[tuple[_Batch, _Part]] = deque()
-        self._free: list[_Part] = []
-        self._expected: int | None = None  # the layer whose batches are on their way
+        self._streams = cache.streams
+        self._copy_stream = self._streams.Stream()
+        self._tables = torch.empty(_BUFFERS, cache.experts, dtype=torch.int32, device=cache.pool.device)
+        if cache.pool.is_cuda:
+            # If these are freed, queued copies must not land in the memory's next owner.
+            cache.pool.record_stream(self._copy_stream)
+            self._tables.record_stream(self._copy_stream)
+        self._buffers: list[_Buffer] = []  # empty unless slots are borrowed
+        self._free: list[_Buffer] = []
+        self._overwritten: set[Transfer] = set()  # the borrowed slots that `give_back` has to restore
+        self._unsent: Iterator[_Batch] = iter(())
+        self._sent: deque[tuple[_Batch, _Buffer]] = deque()
+        self._expected_layer: int | None = None  # whose batches are on their way already
 
     def batches(self, layer: int, experts: Tensor) -> Iterator[ExpertBatch]:
-        """The caller queues all of its work on one batch before it takes the next."""
-        expected = self._expected
-        self._expected = None
-        if not self._parts:
+        """Yields the batches for the routes [T, R]. The caller queues all its work on one before it takes the next."""
+        expected_layer = self._expected_layer
+        self._expected_layer = None
+        if not self._buffers:
             self._borrow()
-        if expected != layer:
+        if expected_layer != layer:
             self._restart(layer, experts)
         while True:
             self._send()
-            batch, part = self._sent.popleft()
-            part.filled.wait()
-            yield ExpertBatch(part.table, batch.first, batch.end)
-            part.used.record()
-            self._free.append(part)
+            batch, buffer = self._sent.popleft()
+            buffer.filled.wait()
+            yield ExpertBatch(buffer.table, batch.first, batch.end)
+            buffer.used.record()
+            self._free.append(buffer)
             if batch.end == self._cache.experts:
                 break
         self._send()
-        self._expected = layer + 1 if self._sent else None
+        self._expected_layer = layer + 1 if self._sent else None
 
     def give_back(self) -> None:
-        self._expected = None
-        self._parts = []
+        """Queues the copies that return the borrowed slots to their own experts."""
+        self._expected_layer = None
+        self._buffers = []
         if self._overwritten:
-            self._streams.current_stream().wait_stream(self._copies)
+            self._streams.current_stream().wait_stream(self._copy_stream)
             self._cache.store.send(self._overwritten, self._cache.pool)
             self._overwritten = set()
 
     def _borrow(self) -> None:
+        """Takes up to a layer's worth of slots, from the least used experts that can be copied back."""
         cache = self._cache
         self.give_back()  # the last one may have been interrupted
         cache.repair()
-        self._slots, self._host_slots, priority = (
-            t.cpu().numpy().copy() for t in (cache.slots, cache.host_slots, cache.priority)
-        )
-        able = np.flatnonzero((self._slots >= 0) & ((self._host_slots >= 0) | cache.reads_files))
-        keys = able[priority[able].argsort(kind="stable")][: cache.experts].tolist()
+        self._slots = _host_copy(cache.slots)
+        self._host_slots = _host_copy(cache.host_slots)
+        priority = _host_copy(cache.priority)
+        restorable = (self._host_slots >= 0) | cache.reads_files
+        candidates = np.flatnonzero((self._slots >= 0) & restorable)
+        keys = candidates[priority[candidates].argsort(kind="stable")][: cache.experts].tolist()
         borrowed = [Transfer(key, int(self._slots[key]), int(self._host_slots[key])) for key in keys]
-        self._slots[keys], size, event = -1, len(keys) // _PARTS or 1, self._streams.Event
+        self._slots[keys] = -1  # for the prefill, those experts are missing too
+        size = max(len(keys) // _BUFFERS, 1)
         starts = range(0, len(keys) - size + 1, size)
-        self._parts = [
-            _Part(borrowed[s : s + size], t, event(), event()) for s, t in zip(starts, self._tables, strict=False)
+        self._buffers = [
+            _Buffer(borrowed[start : start + size], table, filled=self._streams.Event(), used=self._streams.Event())
+            for start, table in zip(starts, self._tables, strict=False)
         ]
 
     def _restart(self, layer: int, experts: Tensor) -> None:
+        """Drops the batches that are on their way, and lists those to send from this layer on."""
         cache = self._cache
         if experts.numel() >= LONG_PREFILL * cache.experts:
             layers = range(layer, len(cache.group.layers))
@@ -102,35 +116,48 @@ class Streamer:
         else:
             layers = range(layer, layer + 1)
             needed = np.unique(experts.cpu().numpy())
-        self._coming = (batch for each in layers for batch in self._cut(each, needed))
-        self._sent, self._free = deque(), list(self._parts)
-        self._copies.wait_stream(self._streams.current_stream())
+        self._unsent = (batch for each in layers for batch in self._cut(each, needed))
+        self._sent = deque()
+        self._free = list(self._buffers)
+        self._copy_stream.wait_stream(self._streams.current_stream())
 
     def _cut(self, layer: int, needed: np.ndarray) -> Iterator[_Batch]:
-        """Runs of consecutive experts, each missing no more than a part can hold."""
+        """Cuts a layer into runs of consecutive experts, each missing no more than a buffer can hold."""
         count = self._cache.experts
-        size = len(self._parts[0].borrowed)
-        missing = needed[self._slots[layer * count + needed] < 0].tolist()
+        first_key = layer * count
+        size = len(self._buffers[0].borrowed)
+        missing = needed[self._slots[first_key + needed] < 0].tolist()
         edges = [0, *missing[size::size], count]
         for number, (first, end) in enumerate(pairwise(edges)):
-            yield _Batch(layer, first, end, [layer * count + e for e in missing[number * size : (number + 1) * size]])
+            keys = [first_key + expert for expert in missing[number * size : (number + 1) * size]]
+            yield _Batch(layer, first, end, keys)
 
     def _send(self) -> None:
+        """Starts to fill every free buffer that there is a batch for."""
+        while self._free:
+            batch = next(self._unsent, None)
+            if batch is None:
+                return
+            buffer = self._free.pop(0)
+            self._fill(buffer, batch)
+            self._sent.append((batch, buffer))
+
+    def _fill(self, buffer: _Buffer, batch: _Batch) -> None:
         cache = self._cache
-        while self._free and (batch := next(self._coming, None)):
-            part = self._free.pop(0)
-            first_key = batch.layer * cache.experts
-            table = self._slots[first_key : first_key + cache.experts].copy()
-            borrowed = part.borrowed[: len(batch.missing)]
-            transfers = [
-                Transfer(key, borrowed_slot.slot, int(self._host_slots[key]))
-                for key, borrowed_slot in zip(batch.missing, borrowed, strict=True)
-            ]
-            table[[key - first_key for key in batch.missing]] = [borrowed_slot.slot for borrowed_slot in borrowed]
-            self._overwritten.update(borrowed)
-            with self._streams.stream(self._copies):
-                part.used.wait()
-                part.table.copy_(torch.from_numpy(table), non_blocking=True)
-                cache.store.send(transfers, cache.pool)
-                part.filled.record()
-            self._sent.append((batch, part))
+        first_key = batch.layer * cache.experts
+        table = self._slots[first_key : first_key + cache.experts].copy()
+        borrowed = buffer.borrowed[: len(batch.missing)]
+        transfers = []
+        for key, displaced in zip(batch.missing, borrowed, strict=True):
+            transfers.append(Transfer(key, displaced.slot, int(self._host_slots[key])))
+            table[key - first_key] = displaced.slot
+        self._overwritten.update(borrowed)
+        with self._streams.stream(self._copy_stream):
+            buffer.used.wait()
+            buffer.table.copy_(torch.from_numpy(table), non_blocking=True)
+            cache.store.send(transfers, cache.pool)
+            buffer.filled.record()
+
+
+def _host_copy(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().numpy().copy()

@@ -13,29 +13,31 @@ from ling_edge.atomic import replacing
 # Routes repeat from token to token, drift with the topic, and favour some experts for good. One count that decays
 # slowly sees only the last, and loses to LRU in a small cache. Half-lives are in decode steps.
 HALF_LIVES = (0.25, 3.0, 128.0, 2048.0)
-SHARES = (0.54, 0.07, 0.22, 0.17)  # of the score. The first outweighs the rest, so the last token's experts stay.
+SCORE_WEIGHTS = (0.54, 0.07, 0.22, 0.17)  # the first outweighs the rest, so the last token's experts stay
 _LASTING = 2  # the counts from this one on outlive a run
 
 
 def policy() -> Tensor:
-    """[2, counters]: the decay of each count at a step, and its weight in the score."""
+    """Returns [2, counters]: the decay of each count at a step, and its weight in the score."""
     decays = 0.5 ** (1 / torch.tensor(HALF_LIVES))
-    return torch.stack([decays, torch.tensor(SHARES) * (1 - decays)])
+    return torch.stack([decays, torch.tensor(SCORE_WEIGHTS) * (1 - decays)])
 
 
 def load_usage(path: Path | None, keys: int) -> Tensor:
-    """[counters, keys]. A missing or damaged file gives a cold start."""
+    """Returns the counts [counters, keys]. A missing or damaged file gives a cold start."""
     usage = torch.zeros(len(HALF_LIVES), keys)
-    if path:
-        with suppress(OSError, SafetensorError, KeyError):
-            saved = load_file(path)["usage"]
-            if saved.shape == usage[_LASTING:].shape and bool(((saved >= 0) & (saved < 1e9)).all()):
-                usage[_LASTING:] = saved.abs()
+    if path is None:
+        return usage
+    with suppress(OSError, SafetensorError, KeyError):
+        saved = load_file(path)["usage"]
+        plausible = (saved >= 0) & (saved < 1e9)
+        if saved.shape == usage[_LASTING:].shape and plausible.all():
+            usage[_LASTING:] = saved.abs()
     return usage
 
 
 def save_usage(path: Path, usage: Tensor) -> None:
-    """Losing it costs only a cold start, so a folder that cannot be written is no error."""
+    """Saves the lasting counts. Losing them costs only a cold start, so an unwritable folder is no error."""
     with suppress(OSError, SafetensorError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:

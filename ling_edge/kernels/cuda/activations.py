@@ -18,7 +18,7 @@ def inverse_rms(x: tl.tensor, epsilon: tl.tensor, COLUMNS: tl.constexpr) -> tl.t
 
 @triton.jit
 def hadamard(x: tl.tensor) -> tl.tensor:
-    """Of each 16 consecutive values. A round combines neighbours, and moves that bit of the index to the top."""
+    """Transforms each 16 consecutive values. A round combines neighbours, and moves that index bit to the top."""
     values = tl.reshape(x, (x.numel // HADAMARD, HADAMARD // 2, 2))
     for _ in tl.static_range(4):
         even, odd = tl.split(values)
@@ -28,7 +28,7 @@ def hadamard(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fp16_scale(largest: tl.tensor) -> tl.tensor:
-    """Dividing by it puts a row's largest magnitude near the top of fp16's range."""
+    """Returns the divisor that puts a row's largest magnitude near the top of fp16's range."""
     return tl.maximum(largest, 1e-20) / 16384
 
 
@@ -47,7 +47,7 @@ def prepare(
     PADDED: tl.constexpr,
     ROTATE: tl.constexpr,
 ) -> None:
-    """operand * scales = x, or norm(x), or with a `limit` the SwiGLU of x's two halves."""
+    """Writes an operand and scales whose product is x, norm(x), or with a `limit` the SwiGLU of x's two halves."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, PADDED)[None, :]
     inside = (row < count) & (column < COLUMNS)

@@ -26,6 +26,7 @@ def append(
     position: tl.tensor,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Writes each token's normalised latent and rotated key into the cache."""
     token = tl.program_id(0)
     column = tl.arange(0, LATENT)
     lane = tl.arange(0, ROPE)
@@ -54,11 +55,12 @@ def attend(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """partials [T H, SPLITS, 512] and the logarithm of each one's softmax weight [T H, SPLITS].
+    """Writes partials [T H, SPLITS, 512] and the logarithm of each one's softmax weight [T H, SPLITS].
 
     Split s takes every SPLITS-th block of positions, so a token's result depends on nothing but its own position.
     """
-    first, split = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS, tl.program_id(1)  # the longest rows go first
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS  # the longest rows go first
+    split = tl.program_id(1)
     await_inputs(OVERLAP)
     start = tl.load(position)
     length = start + (tl.minimum(first + ROWS, count * HEADS) - 1) // HEADS + 1
@@ -88,10 +90,10 @@ def attend(
             scores = tl.where(place[None, :] <= start + token, scores, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             keep = tl.exp(peak - new_peak)
-            shares = tl.exp(scores - new_peak[:, None])
-            mixed = tl.dot(shares.to(tl.float16), latents, mixed * keep[:, None])
+            exponentials = tl.exp(scores - new_peak[:, None])
+            mixed = tl.dot(exponentials.to(tl.float16), latents, mixed * keep[:, None])
             peak = new_peak
-            weight = weight * keep + tl.sum(shares, 1)
+            weight = weight * keep + tl.sum(exponentials, 1)
         weight = tl.maximum(weight, 1e-30)
         inside = wanted < count * HEADS
         tl.store(partials + (row * SPLITS + split) * LATENT + column[None, :], mixed * (1 / weight)[:, None], inside)
@@ -121,5 +123,5 @@ def merge(
     parts = tl.load(partials + (row * SPLITS + split[:, None]) * LATENT + column[None, :], used[:, None], 0)
     logs = tl.load(log_weights + row * SPLITS + split, used, -float("inf"))
     gate = tl.sigmoid(tl.load(compressed + row // HEADS * stride + CACHE_WIDTH + row % HEADS))
-    shares = tl.exp(logs - tl.max(logs))
-    tl.store(mixed + row * LATENT + column, tl.sum(parts * shares[:, None], 0) * (gate / tl.sum(shares)))
+    exponentials = tl.exp(logs - tl.max(logs))
+    tl.store(mixed + row * LATENT + column, tl.sum(parts * exponentials[:, None], 0) * (gate / tl.sum(exponentials)))

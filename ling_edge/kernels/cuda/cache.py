@@ -8,7 +8,9 @@ import triton.language as tl
 
 from ling_edge.kernels.cuda.overlap import await_inputs
 
-JOB = tl.constexpr(4)  # numbers: the key, its slot, its home or -1, and the evicted key if that moves in there, or -1
+# A job is four numbers: a missing key, its new slot, its host slot or -1, and the evicted key if that is written back
+# into this host slot, or -1.
+JOB = tl.constexpr(4)
 
 
 @triton.jit(do_not_specialize=["count", "first_key"])
@@ -54,7 +56,8 @@ def assign(
     while job < total:
         tl.debug_barrier()
         expert = tl.min(missing)
-        _replace(_least(priority, KEYS, SCAN), first_key + expert, slots, host_slots, priority, jobs + 1 + job * JOB)
+        evicted = _least(priority, KEYS, SCAN)
+        _replace(evicted, first_key + expert, slots, host_slots, priority, jobs + 1 + job * JOB)
         missing = tl.where(own == expert, EXPERTS, missing)
         job = job + 1
     tl.debug_barrier()
@@ -63,13 +66,15 @@ def assign(
 
 @triton.jit
 def _least(priority: tl.tensor, KEYS: tl.constexpr, SCAN: tl.constexpr) -> tl.tensor:
-    """The first key with the least. They are read again for each miss: they would not fit in registers."""
+    """Returns the first key of least priority. All are read for each miss, as they would not fit in registers."""
     lanes = tl.arange(0, SCAN)
     least = tl.full((SCAN,), float("inf"), tl.float32)
     keys = lanes
     for first in tl.static_range(0, KEYS, SCAN):
         values = tl.load(priority + first + lanes, first + lanes < KEYS, float("inf"))
-        least, keys = tl.minimum(values, least), tl.where(values < least, first + lanes, keys)
+        smaller = tl.minimum(values, least)
+        keys = tl.where(values < least, first + lanes, keys)
+        least = smaller
     return tl.min(tl.where(least == tl.min(least), keys, KEYS))
 
 
@@ -77,7 +82,10 @@ def _least(priority: tl.tensor, KEYS: tl.constexpr, SCAN: tl.constexpr) -> tl.te
 def _replace(
     evicted: tl.tensor, key: tl.tensor, slots: tl.tensor, host_slots: tl.tensor, priority: tl.tensor, job: tl.tensor
 ) -> None:
-    """An evicted expert with no home in RAM takes the newcomer's, so RAM need not hold what the GPU does."""
+    """Gives `key` the evicted expert's slot, and writes the job.
+
+    An evicted expert with no host slot takes the newcomer's, so RAM need not hold what the GPU does.
+    """
     slot = tl.load(slots + evicted)
     host_slot = tl.load(host_slots + key)
     swap = (tl.load(host_slots + evicted) < 0) & (host_slot >= 0)
@@ -122,7 +130,7 @@ def fill(
 
 @triton.jit
 def embed(table: tl.tensor, tokens: tl.tensor, out: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """A step that is launched ahead may meet the -1 that stands for a failed draw."""
+    """Copies the tokens' rows. A step that is launched ahead may meet the -1 that stands for a failed draw."""
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     token = tl.maximum(tl.load(tokens + tl.program_id(1)), 0)
     tl.store(out + tl.program_id(1) * HIDDEN + columns, tl.load(table + token * HIDDEN + columns).to(tl.float32))

@@ -19,7 +19,7 @@ FACTORS = tl.constexpr(4)  # [CHUNK, HEAD] matrices that `factor_chunks` hands t
 def _past(
     projected: tl.tensor, stride: tl.tensor, window: tl.tensor, token: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """The convolution's input at `token`, which is negative for those before this pass."""
+    """Returns the convolution's input at `token`, which is negative for those before this pass."""
     recent = tl.load(projected + token * stride + column, token >= 0, 0)
     return recent + tl.load(window + (token + TAPS - 1) * (3 * WIDTH) + column, token < 0, 0)
 
@@ -55,7 +55,7 @@ def _inputs(
     column: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tuple:
-    """Query, key, value, log decay and beta."""
+    """Returns the query, key, value, log decay and beta."""
     query = _convolved(projected, stride, window, taps, token, column, WIDTH)
     key = _convolved(projected, stride, window, taps, token, WIDTH + column, WIDTH)
     value = _convolved(projected, stride, window, taps, token, 2 * WIDTH + column, WIDTH)
@@ -76,6 +76,7 @@ def _gated(read: tl.tensor, gate: tl.tensor, norm_weight: tl.tensor, epsilon: tl
 def _slide_window(
     projected: tl.tensor, stride: tl.tensor, window: tl.tensor, count: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
+    """Keeps one head's last inputs of q, k and v as the convolution's window for the next pass."""
     part = tl.arange(0, 4)[:, None, None]
     row = tl.arange(0, TAPS)[None, :, None]
     column = tl.minimum(part, 2) * WIDTH + head * HEAD + tl.arange(0, HEAD)[None, None, :]
@@ -103,13 +104,14 @@ def step(
     WIDTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Runs the recurrence over a decode step's tokens, with one block for each head."""
     head = tl.program_id(0)
     lane = tl.arange(0, HEAD)
     row = tl.arange(0, DECODE_TOKENS)[:, None]
     column = head * HEAD + lane
     cells = memory + (head * HEAD + lane[:, None]) * HEAD + lane[None, :]
     prefetch(memory + head * HEAD * HEAD, 4 * HEAD * HEAD, OVERLAP)
-    prefetch(taps + head * (TAPS * 3 * HEAD), 4 * TAPS * 3 * HEAD, OVERLAP)  # each head fetches a share for all
+    prefetch(taps + head * (TAPS * 3 * HEAD), 4 * TAPS * 3 * HEAD, OVERLAP)  # each head fetches a part for all
     prefetch(window + head * ((TAPS - 1) * 3 * HEAD), 4 * (TAPS - 1) * 3 * HEAD, OVERLAP)
     prefetch(decay_bias + head * HEAD, 4 * HEAD, OVERLAP)
     norm_weight = tl.load(norm + lane)
@@ -146,7 +148,7 @@ def step(
 
 @triton.jit
 def _inverse(lower: tl.tensor) -> tl.tensor:
-    """Of I + lower, by doubling the diagonal blocks. A power series cancels badly when tokens repeat."""
+    """Inverts I + lower by doubling the diagonal blocks. A power series cancels badly when tokens repeat."""
     row = tl.arange(0, CHUNK)[:, None]
     column = tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(row == column, 1.0, 0.0) - tl.where(row ^ column == 1, lower, 0)
@@ -177,7 +179,7 @@ def factor_chunks(
     decays: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """All of a chunk's work that does not depend on the memory before it."""
+    """Does all of a chunk's work that does not depend on the memory before it."""
     chunk = tl.program_id(0)
     head = tl.program_id(1)
     row = tl.arange(0, CHUNK)[:, None]
@@ -189,7 +191,9 @@ def factor_chunks(
     query, key, value, log_decay, beta = _inputs(
         projected, stride, window, taps, rate, decay_bias, decay_floor, token, head, head * HEAD + lane, WIDTH
     )
-    log_decay, beta = tl.where(real, log_decay, 0), tl.where(real, beta, 0)  # padding leaves the memory alone
+    # Padding leaves the memory alone.
+    log_decay = tl.where(real, log_decay, 0)
+    beta = tl.where(real, beta, 0)
     so_far = tl.cumsum(log_decay, 0)
     whole = tl.sum(log_decay, 0, keep_dims=True)
     rising = tl.trans(_tf32(key * tl.exp(whole / 2 - so_far)))
@@ -221,7 +225,7 @@ def scan_chunks(
     WIDTH: tl.constexpr,
     STRIP: tl.constexpr,
 ) -> None:
-    """Carries a strip of one head's memory through the chunks in turn. It is held as [values, keys]."""
+    """Carries a strip of one head's memory through the chunks in turn. Its layout is [values, keys]."""
     head = tl.program_id(0)
     strip = (tl.program_id(1) * STRIP + tl.arange(0, STRIP))[:, None]
     token = tl.arange(0, CHUNK)

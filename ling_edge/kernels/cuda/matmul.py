@@ -17,7 +17,7 @@ def _product(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """[inputs, rows], in the operand's precision: fp16, or float32 as three tf32 products."""
+    """Returns [inputs, rows], multiplied in the operand's precision: fp16, or float32 as three tf32 products."""
     PER_WORD: tl.constexpr = per_word(CODE)
     sums = tl.zeros((inputs.shape[0], rows.shape[0]), tl.float32)
     for step in range(COLUMNS // DEPTH):
@@ -79,12 +79,12 @@ def grouped(
     EXPERTS: tl.constexpr,
     RECORD_BYTES: tl.constexpr,
     OFFSET: tl.constexpr,
-    SHARE: tl.constexpr,
+    ROUTES_PER_ROW: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """out[route] = its expert's matrix times operand[route // SHARE].
+    """Sets out[route] to its expert's matrix times operand[route // ROUTES_PER_ROW].
 
     `order` lists the routes by expert, and `starts` [E + 1] says where each expert's begin. The grid is sized for
     the worst case, so the host never reads them.
@@ -101,5 +101,5 @@ def grouped(
         end = tl.load(starts + expert + 1)
         routes = tl.load(order + tl.minimum(places, end - 1)).to(tl.int32)
         matrix = pool + tl.load(slots + expert).to(tl.int64) * RECORD_BYTES + OFFSET
-        result = _product(operand, scales, routes // SHARE, matrix, rows, CODE, COLUMNS, DEPTH)
+        result = _product(operand, scales, routes // ROUTES_PER_ROW, matrix, rows, CODE, COLUMNS, DEPTH)
         tl.store(out + routes[:, None] * MATRIX_ROWS + rows[None, :], result, (places < end)[:, None])

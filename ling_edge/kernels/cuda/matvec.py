@@ -29,13 +29,13 @@ _LOWERED = tl.constexpr(2.0 ** (_LIFT.value - 149))
 
 @triton.constexpr_function
 def _step(words: int, most: int) -> int:
-    """The largest power of two, up to `most`, that divides a row's words."""
+    """Returns the largest power of two, up to `most`, that divides a row's words."""
     return min(words & -words, most)
 
 
 @triton.jit
 def _columns(x: tl.tensor, words: tl.tensor, CODE: tl.constexpr) -> tl.tuple:
-    """x at each place of the words. Two floats are loaded as one integer, since these loads crowd the L1 cache."""
+    """Returns x at each place of the words. Two floats load as one integer, since these loads crowd the L1 cache."""
     PAIRS: tl.constexpr = per_word(CODE) // 2
     columns = ()
     for place in tl.static_range(PAIRS):
@@ -57,7 +57,7 @@ def _fetch(
     CODE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tuple:
-    """Starts every load of one step: codes, and a tuple each of sides, inputs and norm weights."""
+    """Starts every load of one step: codes, and a tuple each of scale metadata, inputs and norm weights."""
     codes, metadata = load_words(matrix, rows, words, CODE, COLUMNS)
     inputs = _columns(x, words, CODE)
     weights = ()
@@ -73,12 +73,18 @@ def _power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 @triton.constexpr_function
 def _shortfall(code: str) -> float:
-    """What the sums of `_accumulate` are still to be multiplied by."""
-    return 2.0 ** ((149 - _LIFT.value) * bool(BY_CODE[code].zero) + (149 - _STEP_LIFT.value) * (code == "int4-rotated"))
+    """Returns the factor that the sums of `_accumulate` still lack."""
+    exponent = 0
+    if BY_CODE[code].zero:  # integer codes
+        exponent += 149 - _LIFT.value
+    if code == "int4-rotated":
+        exponent += 149 - _STEP_LIFT.value
+    return 2.0**exponent
 
 
 @triton.jit
 def _accumulate(fetched: tl.tuple, one: tl.tensor, sums: tl.tensor, squares: tl.tensor, CODE: tl.constexpr) -> tl.tuple:
+    """Adds one step's products to `sums`, and under a norm the squares of its inputs to `squares`."""
     codes, metadata, inputs, weights = fetched
     values = ()
     total = tl.zeros_like(squares)
@@ -126,7 +132,7 @@ def _partial_sums(
     WORDS: tl.constexpr,
     BATCH: tl.constexpr,
 ) -> tl.tuple:
-    """Products [step, rows] and squares of x [step], both still to be summed over their first axis.
+    """Returns products [step, rows] and squares of x [step], both still to be summed over their first axis.
 
     The matrices stand side by side, each taking the next COLUMNS of x.
     """
@@ -153,7 +159,8 @@ def _partial_sums(
             unscaled, squares = _accumulate(batch[step], one, unscaled, squares, CODE)
             # Only the rotated scheme's factors differ from one matrix to the next.
             if (first + step + 1) % (STEPS if CODE == "int4-rotated" else STEPS * len(matrices)) == 0:
-                sums, unscaled = tl.fma(unscaled, factors[(first + step) // STEPS], sums), tl.zeros_like(sums)
+                sums = tl.fma(unscaled, factors[(first + step) // STEPS], sums)
+                unscaled = tl.zeros_like(sums)
     return sums, squares
 
 
@@ -231,6 +238,7 @@ def _activated(
     WORDS: tl.constexpr,
     BATCH: tl.constexpr,
 ) -> tl.tensor:
+    """Returns the SwiGLU of ROWS gate rows and the up rows that lie WIDTH below them."""
     both = tl.arange(0, 2 * ROWS)
     rows = first + both % ROWS + both // ROWS * WIDTH
     projected = _product(matrix, rows, x, norm, epsilon, CODE, HIDDEN, WORDS, BATCH)
@@ -269,7 +277,7 @@ def gate_up(
     BATCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """activations [T, MLP_WIDTH + ROUTES WIDTH]: the MLP's, then each routed expert's times its weight."""
+    """Writes activations [T, MLP_WIDTH + ROUTES WIDTH]: the MLP's, then each routed expert's times its weight."""
     token = tl.program_id(0)
     first = tl.program_id(1) * ROWS
     x += token * HIDDEN
@@ -330,5 +338,6 @@ def down(
     result = tl.load(x + token * HIDDEN + rows)
     shared, _ = _partial_sums((mlp,), rows, activations, None, MLP_CODE, MLP_WIDTH, WORDS, BATCH)
     if pool is not None:
-        result += tl.sum(_partial_sums(records, rows, activations + MLP_WIDTH, None, CODE, WIDTH, WORDS, BATCH)[0], 0)
+        routed, _ = _partial_sums(records, rows, activations + MLP_WIDTH, None, CODE, WIDTH, WORDS, BATCH)
+        result += tl.sum(routed, 0)
     tl.store(out + token * HIDDEN + rows, result + tl.sum(shared, 0))

@@ -1,5 +1,6 @@
 """From sm_90 on, a decode kernel starts while the one before it still runs, and fetches its weights meanwhile.
 
+This is CUDA's programmatic dependent launch (PDL), which the kernels' OVERLAP argument turns on.
 Decode kernels last a few microseconds each, so starting up and the first read from memory are much of their time.
 """
 
@@ -15,10 +16,11 @@ _PREFETCH = tl.constexpr(
 
 @triton.jit
 def prefetch(start: tl.tensor, BYTES: tl.constexpr, OVERLAP: tl.constexpr) -> None:
-    """Into the L2 cache. Both arguments are multiples of 16."""
+    """Starts to fetch bytes into the L2 cache. The address and the size are multiples of 16."""
     if OVERLAP:
-        arguments = start.to(tl.int64), tl.full((), BYTES, tl.int32)
-        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", arguments, tl.int32, is_pure=False, pack=1)
+        address = start.to(tl.int64)
+        size = tl.full((), BYTES, tl.int32)
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", (address, size), tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -20,6 +20,7 @@ def _choose(
     ROUTES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Picks one token's experts from its OPEN_GROUPS best groups. A group's merit is the sum of its best two."""
     group = tl.arange(0, GROUPS)
     place = tl.arange(0, ROUTES)
     expert = group[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
@@ -60,7 +61,7 @@ def _ready_inputs(
     ROTATE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """x is older than the previous kernel, the router's, so all the work but the store overlaps that."""
+    """Writes some columns of norm(x). The previous kernel, the router's, does not write x, so only the store waits."""
     every = tl.arange(0, PADDED)
     values = tl.load(x + columns) * tl.load(norm + columns)
     values *= inverse_rms(tl.load(x + every, every < HIDDEN, 0), epsilon, HIDDEN)
@@ -96,8 +97,10 @@ def select(
     token = tl.program_id(0)
     block = tl.program_id(1)
     if inputs is None or block == 0:
-        routes = experts + token * ROUTES, weights + token * ROUTES
-        _choose(logits + token * stride, bias, scale, *routes, GROUPS, SIZE, OPEN_GROUPS, ROUTES, OVERLAP)
+        own_experts = experts + token * ROUTES
+        own_weights = weights + token * ROUTES
+        own_logits = logits + token * stride
+        _choose(own_logits, bias, scale, own_experts, own_weights, GROUPS, SIZE, OPEN_GROUPS, ROUTES, OVERLAP)
     else:
         start = token * HIDDEN
         columns = (block - 1) * STRIP + tl.arange(0, STRIP)
@@ -113,12 +116,12 @@ def add_routed(
     ROUTES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """out [T, D] += routed [T R, D], weighted, in route order."""
+    """Adds the experts' results [T R, D] to out [T, D], weighted and in route order."""
     token = tl.program_id(0)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(out + token * HIDDEN + column)
     for route in tl.static_range(ROUTES):
-        value += tl.load(routed + (token * ROUTES + route) * HIDDEN + column) * tl.load(
-            weights + token * ROUTES + route
-        )
+        result = tl.load(routed + (token * ROUTES + route) * HIDDEN + column)
+        weight = tl.load(weights + token * ROUTES + route)
+        value += result * weight
     tl.store(out + token * HIDDEN + column, value)

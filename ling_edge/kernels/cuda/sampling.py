@@ -10,13 +10,13 @@ _LOWEST = tl.constexpr(-(2**63))
 
 @triton.jit
 def _ordered(bits: tl.tensor) -> tl.tensor:
-    """Between a float's bits and an integer in the floats' order, either way."""
+    """Turns a float's bits into an integer that sorts as the floats do. It is its own inverse."""
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
 @triton.jit
 def _largest(keys: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """In falling order. No two keys are equal."""
+    """Returns the WIDTH largest in falling order. No two keys are equal."""
     best = tl.full((WIDTH,), _LOWEST, tl.int64)
     ranks = tl.arange(0, WIDTH)
     for rank in range(WIDTH):
@@ -36,12 +36,11 @@ def shortlist(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Each block's WIDTH best, as keys that hold a score above its token. NaN ranks first, so that it is noticed."""
+    """Writes each block's WIDTH best as keys: the score's bits above the token's. NaN ranks first, to be noticed."""
     tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(OVERLAP)
-    scores = tl.load(logits + tokens, tokens < VOCABULARY, 0) + tl.load(
-        bias + tokens, tokens < VOCABULARY, -float("inf")
-    )
+    scores = tl.load(logits + tokens, tokens < VOCABULARY, 0)
+    scores += tl.load(bias + tokens, tokens < VOCABULARY, -float("inf"))
     bits = tl.where(scores == scores, scores, float("inf")).to(tl.int32, bitcast=True)
     best = _largest(_ordered(bits).to(tl.int64) << 32 | (0x7FFFFFFF - tokens), WIDTH)
     tl.store(keys + tl.program_id(0) * WIDTH + tl.arange(0, WIDTH), best)
@@ -59,6 +58,7 @@ def draw(
     WIDTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Samples among the WIDTH best of all blocks' keys. `settings` holds the temperature, top-p and top-k."""
     every = tl.arange(0, PADDED)
     ranks = tl.arange(0, WIDTH)
     await_inputs(OVERLAP)

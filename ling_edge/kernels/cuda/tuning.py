@@ -6,7 +6,7 @@ Launch = dict[str, int]
 
 
 class Tuning(NamedTuple):
-    """These fit the 99 KiB of shared memory that every supported card has."""
+    """Holds each kernel's launch settings. The defaults fit the 99 KiB of shared memory of every supported card."""
 
     tall_matvec: Launch = dict(ROWS=16, WORDS=128, BATCH=3, num_warps=8)
     short_matvec: Launch = dict(ROWS=8, WORDS=128, BATCH=4, num_warps=8)  # too few rows to fill the card otherwise

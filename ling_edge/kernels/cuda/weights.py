@@ -15,7 +15,7 @@ def per_word(code: str) -> int:
 
 @triton.constexpr_function
 def _metadata_count(code: str) -> int:
-    """Those that differ along a row."""
+    """Counts the fields of scale metadata that vary along a row."""
     return sum(bool(field.group) for field in BY_CODE[code].metadata)
 
 
@@ -69,7 +69,7 @@ def _row_starts(rows: tl.tensor, TILE_ELEMENTS: tl.constexpr) -> tl.tensor:
 def load_words(
     matrix: tl.tensor, rows: tl.tensor, words: tl.tensor, CODE: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
-    """The codes [words, rows] as int32, and a tuple of each word's sides. `words` starts at a multiple of four."""
+    """Returns int32 codes [words, rows] and a tuple of their scale metadata. `words` starts at a multiple of four."""
     TILE_BYTES: tl.constexpr = _tile_bytes(CODE, COLUMNS)
     codes = tl.load(matrix.to(tl.pointer_type(tl.int32)) + (_row_starts(rows, TILE_BYTES // 4) + words[:, None] * TILE))
     metadata = ()
@@ -89,26 +89,25 @@ def _load_metadata(
 ) -> tl.tensor:
     TYPE: tl.constexpr = _metadata_type(CODE, FIELD)
     first = (matrix + _metadata_offset(CODE, FIELD, COLUMNS)).to(tl.pointer_type(TYPE))
-    return tl.load(
-        first + (_row_starts(rows, _tile_bytes(CODE, COLUMNS) * 8 // TYPE.primitive_bitwidth) + groups[:, None] * TILE)
-    )
+    TILE_ELEMENTS: tl.constexpr = _tile_bytes(CODE, COLUMNS) * 8 // TYPE.primitive_bitwidth
+    return tl.load(first + (_row_starts(rows, TILE_ELEMENTS) + groups[:, None] * TILE))
 
 
 @triton.jit
 def row_factors(matrix: tl.tensor, rows: tl.tensor, CODE: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """[1, rows], for a scheme that has them."""
+    """Returns the rotated scheme's factor for each row [1, rows], and 1 for the other schemes."""
     return _load_metadata(matrix, rows, tl.zeros((1,), tl.int32), CODE, COLUMNS, 1) if CODE == "int4-rotated" else 1.0
 
 
 @triton.jit
 def byte_start(WORDS: tl.constexpr) -> tl.tensor:
-    """The bit at which each word's own byte starts, in the pair that the rotated scheme gives every four words."""
+    """Returns the bit where each word's byte starts, in the pair that the rotated scheme gives every four words."""
     return (tl.arange(0, WORDS)[:, None] & 2) * 4
 
 
 @triton.jit
 def grid(metadata: tl.tuple, CODE: tl.constexpr) -> tl.tuple:
-    """The scale and zero of each word, such that a weight is (code - zero) * scale * its row's factor."""
+    """Returns the scale and zero of each word, such that a weight is (code - zero) * scale * its row's factor."""
     if CODE == "bf16":
         scales = 1.0
         zeros = 0.0
@@ -130,14 +129,14 @@ def grid(metadata: tl.tuple, CODE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def integer_field(codes: tl.tensor, place: tl.tensor, CODE: tl.constexpr) -> tl.tuple:
-    """Each word's `place`-th code, masked out within the low 16 bits, and the bit where it starts."""
+    """Returns each word's `place`-th code, masked out within the low 16 bits, and the bit where it starts."""
     bit = place % 4 * 8 + place // 4 * 4
     return (codes >> (bit & 16)) & ((2 * zero_code(CODE) - 1) << bit % 16), bit % 16
 
 
 @triton.jit
 def decode(codes: tl.tensor, place: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """The unscaled float32 value of each word's `place`-th column. Conversion instructions are too slow for this."""
+    """Returns each word's `place`-th column as an unscaled float32. Conversion instructions are too slow for this."""
     if CODE == "bf16":
         values = ((codes << (16 - 16 * place)) & -0x10000).to(tl.float32, bitcast=True)
     elif CODE == "fp8":
@@ -147,7 +146,6 @@ def decode(codes: tl.tensor, place: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
         # The code stays where it lies in the mantissa, under the exponent that gives its lowest bit the value 1.
         field, bit = integer_field(codes, place, CODE)
         exponent = (127 + 23 - bit) << 23
-        values = (field | exponent).to(tl.float32, bitcast=True) - (
-            exponent.to(tl.float32, bitcast=True) + zero_code(CODE)
-        )
+        raised = (field | exponent).to(tl.float32, bitcast=True)
+        values = raised - (exponent.to(tl.float32, bitcast=True) + zero_code(CODE))
     return values

@@ -1,0 +1,272 @@
+"""Launches the products of dense weights and of experts: matvec.py's for decode, and matmul.py's for prefill."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from ling_edge.format.schemes import ROTATED, TILE, Matrix
+from ling_edge.kernels.cuda import activations, matmul, matvec, routing
+from ling_edge.kernels.cuda.launcher import Launcher
+from ling_edge.kernels.cuda.tuning import Launch
+from ling_edge.kernels.interface import ExpertBatch, Mlp, Norm, Routes
+
+_TALL_ROWS = 4096  # from here on a matrix fills the card with the larger blocks
+_PREPARED_VALUES = 2048  # that a block of `prepare` takes, unless one row is longer
+
+# What the decode kernels take in the place of routed experts, in a dense layer.
+_NO_EXPERTS = dict(pool=None, slots=None, experts=None, CODE=None, WIDTH=0, ROUTES=0, RECORD_BYTES=None)
+
+
+class Operand(NamedTuple):
+    """Holds activations as tensor cores take them: each row divided by a scale, so that it suits fp16's range."""
+
+    values: Tensor  # [rows, columns]
+    scales: Tensor  # [rows]
+
+
+def padded_rows(matrix: Matrix | None) -> int:
+    return len(matrix.tiles) * TILE if matrix else 0
+
+
+def decode_linear(
+    launcher: Launcher,
+    x: Tensor,
+    matrix: Matrix,
+    out: Tensor,
+    extra: Matrix | None = None,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+) -> None:
+    """Computes `Backend.linear` into `out`. If x is [T, H, columns], each head has its own block of the rows."""
+    rows = out.shape[1]
+    settings = launcher.tuning.tall_matvec if rows >= _TALL_ROWS else launcher.tuning.short_matvec
+    by_head = x.ndim == 3
+    launcher.launch(
+        matvec.linear,
+        (len(x), rows // settings["ROWS"]),
+        x,
+        x.stride(0),
+        norm.weight if norm else None,
+        norm.epsilon if norm else 0.0,
+        matrix.tiles,
+        extra.tiles if extra else None,
+        residual,
+        out,
+        rows,
+        CODE=matrix.scheme.code,
+        EXTRA_CODE=extra.scheme.code if extra else None,
+        MATRIX_ROWS=matrix.rows,
+        COLUMNS=matrix.columns,
+        HEAD_ROWS=rows // x.shape[1] if by_head else rows,
+        HEAD_STRIDE=x.stride(1) if by_head else 0,
+        **settings,
+    )
+
+
+def decode_feed_forward(launcher: Launcher, x: Tensor, norm: Norm, mlp: Mlp, routes: Routes | None) -> Tensor:
+    """Computes `Backend.feed_forward` in two launches, which each serve the MLP and the routed experts together."""
+    tokens, hidden = x.shape
+    tuning = launcher.tuning
+    width = mlp.down.columns  # of all the activations of a token
+    expert_arguments: dict[str, Any] = _NO_EXPERTS
+    if routes:
+        bank = routes.bank
+        routes_per_token = routes.experts.shape[1]
+        if bank.supply:
+            bank.supply.fetch(routes.experts)
+        width += routes_per_token * bank.layout.width
+        expert_arguments = dict(
+            pool=bank.pool,
+            slots=bank.slots,
+            experts=routes.experts,
+            CODE=bank.layout.scheme.code,
+            WIDTH=bank.layout.width,
+            ROUTES=routes_per_token,
+            RECORD_BYTES=bank.layout.record_bytes,
+        )
+    activated = launcher.empty(tokens, width)
+    out = launcher.empty(tokens, hidden)
+    launcher.launch(
+        matvec.gate_up,
+        (tokens, width // tuning.gate_up["ROWS"]),
+        x,
+        norm.weight,
+        norm.epsilon,
+        mlp.gate_up.tiles,
+        mlp.limit,
+        activated,
+        weights=routes.weights if routes else None,
+        inputs=routes.inputs if routes else None,
+        limit=routes.bank.limit if routes else 0.0,
+        HIDDEN=hidden,
+        MLP_CODE=mlp.down.scheme.code,
+        MLP_WIDTH=mlp.down.columns,
+        **expert_arguments,
+        **tuning.gate_up,
+    )
+    launcher.launch(
+        matvec.down,
+        (tokens, hidden // tuning.down["ROWS"]),
+        x,
+        activated,
+        mlp.down.tiles,
+        out,
+        HIDDEN=hidden,
+        MLP_CODE=mlp.down.scheme.code,
+        MLP_WIDTH=mlp.down.columns,
+        DOWN_OFFSET=routes.bank.layout.down_offset if routes else 0,
+        **expert_arguments,
+        **tuning.down,
+    )
+    return out
+
+
+def prepare(
+    launcher: Launcher,
+    x: Tensor,
+    norm: Norm | None = None,
+    limit: float | None = None,
+    dtype: torch.dtype = torch.float16,
+    rotate: bool = False,
+) -> Operand:
+    """Makes a prefill's operand of x, of norm(x), or with a `limit` of the SwiGLU of x's two halves."""
+    rows = len(x)
+    columns = x.shape[1] if limit is None else x.shape[1] // 2
+    operand = Operand(launcher.empty(rows, columns, dtype=dtype), launcher.empty(rows))
+    padded = next_power_of_2(columns)
+    block_rows = cdiv(_PREPARED_VALUES, padded)
+    launcher.launch(
+        activations.prepare,
+        (cdiv(rows, block_rows),),
+        x,
+        x.stride(0),
+        rows,
+        norm.weight if norm else None,
+        norm.epsilon if norm else 0.0,
+        limit,
+        operand.values,
+        operand.scales,
+        COLUMNS=columns,
+        ROWS=block_rows,
+        PADDED=padded,
+        ROTATE=rotate,
+        num_warps=8 if padded > _PREPARED_VALUES else 4,
+    )
+    return operand
+
+
+def prefill_linear(
+    launcher: Launcher,
+    operand: Operand,
+    matrix: Matrix,
+    out: Tensor,
+    residual: Tensor | None = None,
+    settings: Launch | None = None,
+) -> None:
+    """Multiplies into `out`. If the operand has H rows for each token, each head has its own block of the matrix."""
+    tokens = len(out)
+    rows = padded_rows(matrix)
+    heads = len(operand.values) // tokens
+    settings = settings or launcher.tuning.matmul
+    settings = settings | {"ROWS": min(settings["ROWS"], _largest_power_of_two_in(rows))}
+    launcher.launch(
+        matmul.linear,
+        (cdiv(tokens, settings["TOKENS"]), rows // settings["ROWS"]),
+        operand.values,
+        operand.scales,
+        tokens,
+        matrix.tiles,
+        residual,
+        out,
+        out.stride(0),
+        CODE=matrix.scheme.code,
+        COLUMNS=matrix.columns,
+        HEADS=heads,
+        HEAD_ROWS=rows // heads,
+        **settings,
+    )
+
+
+def prefill_feed_forward(launcher: Launcher, x: Tensor, norm: Norm, mlp: Mlp, routes: Routes | None) -> Tensor:
+    """Computes `Backend.feed_forward` on tensor cores: first the MLP, and then the routed experts."""
+    normed = prepare(launcher, x, norm=norm)
+    projected = launcher.empty(len(x), mlp.gate_up.rows)
+    out = launcher.empty(*x.shape)
+    prefill_linear(launcher, normed, mlp.gate_up, projected)
+    # The activations get no name, so that they are freed before the experts' buffers are allocated.
+    prefill_linear(launcher, prepare(launcher, projected, limit=mlp.limit), mlp.down, out, residual=x)
+    if routes:
+        inputs = normed
+        if routes.bank.layout.scheme is ROTATED:
+            inputs = prepare(launcher, x, norm=norm, rotate=True)
+        _add_routed_experts(launcher, inputs, routes, out)
+    return out
+
+
+def _add_routed_experts(launcher: Launcher, inputs: Operand, routes: Routes, out: Tensor) -> None:
+    """Sorts the routes by expert, runs two grouped products for each batch of experts, and adds the results up."""
+    bank = routes.bank
+    layout = bank.layout
+    settings = launcher.tuning.grouped
+    tokens, routes_per_token = routes.experts.shape
+    experts = len(bank.slots)
+    sorted_experts, order = routes.experts.flatten().sort()
+    edges = torch.arange(experts + 1, dtype=torch.int32, device=launcher.device)
+    starts = torch.searchsorted(sorted_experts, edges, out_int32=True)
+    most_blocks = len(order) // settings["TOKENS"] + min(experts, len(order))  # each expert may end in a partial one
+    projected = launcher.empty(len(order), 2 * layout.width)
+    routed = launcher.empty(len(order), layout.hidden)
+
+    def multiply(
+        operand: Operand, slots: Tensor, starts: Tensor, result: Tensor, offset: int, routes_per_row: int
+    ) -> None:
+        rows = result.shape[1]
+        launcher.launch(
+            matmul.grouped,
+            (rows // settings["ROWS"], most_blocks),
+            operand.values,
+            operand.scales,
+            order,
+            starts,
+            bank.pool,
+            slots,
+            result,
+            CODE=layout.scheme.code,
+            COLUMNS=operand.values.shape[1],
+            MATRIX_ROWS=rows,
+            EXPERTS=experts,
+            RECORD_BYTES=layout.record_bytes,
+            OFFSET=offset,
+            ROUTES_PER_ROW=routes_per_row,
+            **settings,
+        )
+
+    batches: Iterable[ExpertBatch] = [ExpertBatch(bank.slots, 0, experts)]
+    if bank.supply:
+        batches = bank.supply.batches(routes.experts)
+    for slots, first, end in batches:
+        # The other experts' routes shrink to nothing. Their rows are activated too, but never read.
+        batch_starts = starts if end - first == experts else starts.clamp(starts[first], starts[end])
+        multiply(inputs, slots, batch_starts, projected, offset=0, routes_per_row=routes_per_token)
+        activated = prepare(launcher, projected, limit=bank.limit, rotate=layout.scheme is ROTATED)
+        multiply(activated, slots, batch_starts, routed, offset=layout.down_offset, routes_per_row=1)
+        del activated  # before the next batch's are allocated
+    block = _largest_power_of_two_in(layout.hidden)
+    launcher.launch(
+        routing.add_routed,
+        (tokens, layout.hidden // block),
+        routed,
+        routes.weights,
+        out,
+        HIDDEN=layout.hidden,
+        ROUTES=routes_per_token,
+        BLOCK=block,
+    )
+
+
+def _largest_power_of_two_in(size: int) -> int:
+    """Returns the largest that divides `size`."""
+    return size & -size

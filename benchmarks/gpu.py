@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -25,46 +26,53 @@ from ling_edge.errors import LingEdgeError
 from ling_edge.runtime.devices import cuda_obstacle
 from ling_edge.runtime.hardware import describe, link_bandwidth, read_bandwidth
 
-TESTS = ("kernels/test_kernels.py", "engine/test_sampling.py", "engine/test_speculation.py", "offload", "model")
+TESTS = (
+    "kernels/test_kernels.py",
+    "engine/test_sampling.py",
+    "engine/test_speculation.py",
+    "offload",
+    "model",
+    "runtime",
+)
+
+
+class Row(NamedTuple):
+    """A row of the table is one measurement, and what it should give on an H100."""
+
+    measure: Callable[[Bench], Figures]
+    target: str
 
 
 def correctness(bench: Bench) -> Figures:
-    files = [str(Path(__file__).parents[1] / "tests" / name) for name in TESTS]
-    selection = "not (cpu or reference or wide or doctor)"
-    return {"passed": subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", selection, *files]).returncode == 0}
+    """Runs the GPU's tests, the slow matrices included."""
+    paths = [str(Path(__file__).parents[1] / "tests" / name) for name in TESTS]
+    selection = ["-m", "", "-k", "not (cpu or reference or wide or doctor)"]
+    result = subprocess.run([sys.executable, "-m", "pytest", "-q", *selection, *paths])
+    return {"passed": result.returncode == 0}
 
 
-ROWS: dict[str, tuple[Callable[[Bench], Figures], str]] = {  # and each one's target, on an H100
-    "correctness": (correctness, "passed"),
-    "tiny": (partial(gpu_models.resident, model="tiny"), "decode 900"),
-    "flash": (partial(gpu_models.resident, model="flash"), "decode 380"),
-    "flash-32": (partial(gpu_models.offloaded, gpu=32e9), "decode 0.85 of the bound; prefill 6,200"),
-    "flash-24-64": (partial(gpu_models.offloaded, gpu=24e9, ram=64e9), "decode 0.80 of the bound"),
-    "flash-16": (partial(gpu_models.offloaded, gpu=16e9), "decode 0.85 of the bound"),
-    "moe": (gpu_kernels.moe, "0.70 of the bandwidth"),
-    "kda": (gpu_kernels.kda, "2 and 1.2 times flash-linear-attention"),
-    "transformers": (gpu_models.baseline, "none: it is tiny's baseline"),
+ROWS = {
+    "correctness": Row(correctness, "passed"),
+    "tiny": Row(partial(gpu_models.resident, model="tiny"), "decode 900"),
+    "flash": Row(partial(gpu_models.resident, model="flash"), "decode 380"),
+    "flash-32": Row(partial(gpu_models.offloaded, gpu=32e9), "decode 0.85 of the bound; prefill 6,200"),
+    "flash-24-64": Row(partial(gpu_models.offloaded, gpu=24e9, ram=64e9), "decode 0.80 of the bound"),
+    "flash-16": Row(partial(gpu_models.offloaded, gpu=16e9), "decode 0.85 of the bound"),
+    "moe": Row(gpu_kernels.moe, "0.70 of the bandwidth"),
+    "kda": Row(gpu_kernels.kda, "2 and 1.2 times flash-linear-attention"),
+    "transformers": Row(gpu_models.baseline, "none: it is tiny's baseline"),
 }
 
 
 def run(bench: Bench, names: list[str], json_file: Path | None) -> bool:
-    """Returns whether every row ran and passed."""
+    """Measures the named rows in the table's order, and returns whether every one ran and passed."""
     speeds = {"memory_bytes_per_second": bench.bandwidth, "link_bytes_per_second": bench.link}
-    for name in (name for name in ROWS if name in names):
-        row, target = ROWS[name]
-        started = time.perf_counter()
-        try:
-            figures = row(bench)
-        except LingEdgeError as error:
-            figures = {"skipped": str(error)}
-        except Exception as error:
-            traceback.print_exc()
-            figures = {"passed": False, "error": repr(error)}
-        bench.rows[name] = figures | {"target": target, "seconds": time.perf_counter() - started}
-        cells = (
-            f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}"
-            for key, value in bench.rows[name].items()
-        )
+    for name, row in ROWS.items():
+        if name not in names:
+            continue
+        figures = _measure(row, bench)
+        bench.rows[name] = figures
+        cells = [_cell(key, value) for key, value in figures.items()]
         print(f"{name}: {', '.join(cells)}", flush=True)
         if json_file:
             json_file.write_text(json.dumps(speeds | {"hardware": bench.hardware, "rows": bench.rows}, indent=2))
@@ -77,18 +85,38 @@ def run(bench: Bench, names: list[str], json_file: Path | None) -> bool:
     return all(figures.get("passed", True) for figures in bench.rows.values())
 
 
+def _measure(row: Row, bench: Bench) -> Figures:
+    started = time.perf_counter()
+    try:
+        figures = row.measure(bench)
+    except LingEdgeError as error:
+        figures = {"skipped": str(error)}
+    except Exception as error:
+        traceback.print_exc()
+        figures = {"passed": False, "error": repr(error)}
+    return figures | {"target": row.target, "seconds": time.perf_counter() - started}
+
+
+def _cell(key: str, value: object) -> str:
+    return f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; all by default")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-    if problem := cuda_obstacle() or next((f"there is no row {row}" for row in options.rows if row not in ROWS), None):
-        parser.error(problem)
+    if obstacle := cuda_obstacle():
+        parser.error(obstacle)
+    for name in options.rows:
+        if name not in ROWS:
+            parser.error(f"there is no row {name}")
     device = torch.device("cuda")
     hardware = dict(describe(gpu=True))
     print("\n".join(f"{name}: {value}" for name, value in hardware.items()))
     bench = Bench(device, read_bandwidth(device), link_bandwidth(device) or float("nan"), hardware)
-    sys.exit(not run(bench, options.rows or list(ROWS), options.json))
+    passed = run(bench, options.rows or list(ROWS), options.json)
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

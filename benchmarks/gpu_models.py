@@ -1,6 +1,7 @@
 """The rows of the GPU benchmark that run whole models, through the engine that `chat` uses."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import cycle
 from types import SimpleNamespace
@@ -16,11 +17,13 @@ from ling_edge.engine.sampling import Sampling
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
 from ling_edge.kernels.cuda.backend import CudaBackend
+from ling_edge.kernels.cuda.tuning import Tuning
 from ling_edge.kernels.interface import Routes, streams
 from ling_edge.offload.plan import Memory, Plan, make_plan
 from ling_edge.progress import no_progress
 from ling_edge.quant.recipe import Recipe
 from ling_edge.runtime.devices import free_gpu_bytes
+from ling_edge.runtime.hardware import best_seconds
 from ling_edge.runtime.self_check import check_kernels
 from ling_edge.runtime.speed import timed_run, weight_bytes_per_token
 from ling_edge.runtime.startup import build_engine
@@ -36,9 +39,11 @@ SEED = 11  # of the routes; the cache's policy was fitted on others
 
 @dataclass
 class Bench:
+    """Holds what the rows have in common: the machine, the sizes to measure at, and the figures so far."""
+
     device: torch.device
-    bandwidth: float
-    link: float
+    bandwidth: float  # bytes a second from the GPU's own memory
+    link: float  # and from pinned RAM
     hardware: dict[str, str] = field(default_factory=dict)
     rows: dict[str, Figures] = field(default_factory=dict)
     ram: int = field(default_factory=host_memory.available_ram)  # at the start: torch keeps and reuses what rows pin
@@ -46,6 +51,13 @@ class Bench:
     long_prompt: int = 8192
     prompts: tuple[int, ...] = (64, 512, 8192, 32768)  # of the resident rows
     steps: int = 512  # that are timed, after half as many in which a cache warms up
+    tuning: Tuning = field(default_factory=Tuning)
+
+    def backend(self) -> CudaBackend:
+        return CudaBackend(self.device, self.tuning)
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        return best_seconds(work, self.device)
 
     def config(self, model: str) -> Config:
         return build_config(model)
@@ -57,7 +69,7 @@ class Bench:
 
 
 class ReplayingBackend(CudaBackend):
-    """The router runs, and one more launch overwrites its choice from a table [layers, positions, R]."""
+    """Replays routes from a table [layers, positions, R]. The router runs, and one more launch overrules it."""
 
     def replay(self, table: Tensor, position: Tensor) -> None:
         self._tables = cycle(table.unbind())
@@ -73,22 +85,27 @@ class ReplayingBackend(CudaBackend):
 
 
 def _prefill_speed(engine: Engine, tokens: int) -> float:
-    """The second run's."""
-    return [timed_run(engine, tokens, 0, seed, no_progress) for seed in (2, 3)][-1].prefill_speed
+    """Times the second of two runs, on different prompts."""
+    timed_run(engine, tokens, 0, 2, no_progress)
+    return timed_run(engine, tokens, 0, 3, no_progress).prefill_speed
 
 
 def resident(bench: Bench, model: str) -> Figures:
+    """Times a model that has every expert on the GPU."""
     config = bench.config(model)
     plan = bench.plan(RandomModel(config, Recipe(), "meta"), np.inf, np.inf)
     if not plan.resident:
         raise LingEdgeError(f"The GPU cannot hold all of {model}.")
     weights = RandomModel(config, Recipe(), bench.device.type)
-    engine = build_engine(weights, CudaBackend(bench.device), plan)
+    engine = build_engine(weights, bench.backend(), plan)
     engine.warm_up()
-    figures: Figures = {"passed": bench.device.type != "cuda" or all(c.passed for c in check_kernels(engine, weights))}
+    figures: Figures = {"passed": True}
+    if bench.device.type == "cuda":
+        figures["passed"] = all(check.passed for check in check_kernels(engine, weights))
+    steps = max(bench.steps // 2, 1)
     for prompt in bench.prompts:
         figures[f"prefill_{prompt}"] = _prefill_speed(engine, prompt)
-        figures[f"decode_{prompt}"] = timed_run(engine, prompt, bench.steps // 2 or 1, 1, no_progress).decode_speed
+        figures[f"decode_{prompt}"] = timed_run(engine, prompt, steps, 1, no_progress).decode_speed
     return figures | {"decode_limit": bench.bandwidth / weight_bytes_per_token(weights), "peak_gpu_bytes": _peak(bench)}
 
 
@@ -97,9 +114,12 @@ def _peak(bench: Bench) -> int:
 
 
 def offloaded(bench: Bench, gpu: float, ram: float = np.inf) -> Figures:
-    """The bound is a step with no miss, plus the missed bytes over the link. The policy's twin counts the misses."""
+    """Times flash under a memory cap, beside the best speed that its misses allow.
+
+    That bound is a step with no miss, plus the missed bytes over the link. The policy's twin counts the misses.
+    """
     weights = RandomModel(bench.config("flash"), Recipe(), "cpu", one_expert=True)
-    backend = ReplayingBackend(bench.device)
+    backend = ReplayingBackend(bench.device, bench.tuning)
     a = weights.architecture
     plan = bench.plan(weights, gpu, ram)
     (group,) = plan.groups
@@ -113,8 +133,10 @@ def offloaded(bench: Bench, gpu: float, ram: float = np.inf) -> Figures:
 
     def decode_speed() -> float:
         tokens = [1] * bench.short_prompt
+        sampling = Sampling(1.0, max_tokens=warming + bench.steps + 1)
+        usage = Usage()
         seconds = [0.0]
-        for _ in engine.generate(tokens, Sampling(1.0, max_tokens=warming + bench.steps + 1), (), usage := Usage()):
+        for _ in engine.generate(tokens, sampling, (), usage):
             seconds.append(usage.decode_seconds)
         return bench.steps / (seconds[-1] - seconds[-1 - bench.steps])
 
@@ -122,26 +144,27 @@ def offloaded(bench: Bench, gpu: float, ram: float = np.inf) -> Figures:
     decoded = routes[bench.short_prompt :][: warming + bench.steps]
     (cache,) = engine.model.offload.caches
     twin = CacheTwin(len(group.layers), a.experts, group.cached)
-    misses = [sum(map(twin.fetch, range(len(token)), token)) for token in decoded]
+    misses = [twin.step(token) for token in decoded]
     agreement = float(twin.cached[cache.slots.cpu().numpy() >= 0].mean())  # the warm-up makes it a little under 1
-    prefills = [_prefill_speed(engine, tokens) for tokens in (bench.short_prompt, bench.long_prompt)]
-    table.copy_(table[:, :1].clone())
+    short_prefill = _prefill_speed(engine, bench.short_prompt)
+    long_prefill = _prefill_speed(engine, bench.long_prompt)
+    table.copy_(table[:, :1].clone())  # every token takes the first one's routes, so none misses
     unmissed = decode_speed()
     hits = 1 - sum(misses[warming:]) / decoded[warming:].size
     missed_bytes = (1 - hits) * decoded[0].size * group.layout.record_bytes
-    bound = 1 / (
-        1 / bench.rows.get("flash", {}).get(f"decode_{bench.short_prompt}", unmissed) + missed_bytes / bench.link
-    )
+    resident_speed = bench.rows.get("flash", {}).get(f"decode_{bench.short_prompt}", unmissed)
+    bound = 1 / (1 / resident_speed + missed_bytes / bench.link)
+    sampled_keys = list(range(0, group.experts, group.experts // 100 + 1))
     return {
-        "passed": agreement > 0.8 and not cache.misplaced(list(range(0, group.experts, group.experts // 100 + 1))),
+        "passed": agreement > 0.8 and not cache.misplaced(sampled_keys),
         "cached_as_by_the_twin": agreement,
         "decode": decode,
         "bound": bound,
         "of_the_bound": decode / bound,
         "hit_rate": hits,
         "decode_with_no_miss": unmissed,
-        "short_prefill": prefills[0],
-        "long_prefill": prefills[1],
+        "short_prefill": short_prefill,
+        "long_prefill": long_prefill,
         "cached_experts": group.cached,
         "reads_files": engine.model.needs_host,
         "cap_bytes": gpu,
@@ -150,7 +173,7 @@ def offloaded(bench: Bench, gpu: float, ram: float = np.inf) -> Figures:
 
 
 def baseline(bench: Bench) -> Figures:
-    """transformers' own tiny in bf16, placed by accelerate."""
+    """Times transformers' own tiny in bf16, placed by accelerate."""
     from accelerate import dispatch_model
     from transformers import AutoModelForCausalLM
 
@@ -170,7 +193,7 @@ def baseline(bench: Bench) -> Figures:
         streams(bench.device).synchronize()
         return time.perf_counter() - started
 
-    _ = seconds(2)
+    seconds(2)  # a warm-up
     first = seconds(1)
     whole = seconds(1 + steps)
     return {"decode": steps / (whole - first), "short_prefill": bench.short_prompt / first}

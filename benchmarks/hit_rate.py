@@ -26,9 +26,8 @@ def main() -> None:
     print(f"{'cached':>7} {'ours':>7} {'LRU':>7} {'misses over LRU':>16}")
     for fraction in FRACTIONS:
         capacity = round(fraction * LAYERS * EXPERTS)
-        ours, lru = (
-            mean(rate(routes, EXPERTS, capacity, SKIP) for routes in runs) for rate in (hit_rate, lru_hit_rate)
-        )
+        ours = mean(hit_rate(routes, EXPERTS, capacity, SKIP) for routes in runs)
+        lru = mean(lru_hit_rate(routes, EXPERTS, capacity, SKIP) for routes in runs)
         print(f"{fraction:7.1%} {ours:7.1%} {lru:7.1%} {(1 - ours) / (1 - lru):16.2f}", flush=True)
 
 

@@ -1,1 +1,1 @@
-"""Generators of test checkpoints and of the miniature model. Run them as `python -m tools.NAME`."""
+"""Development tools: test checkpoints, the miniature, offline compiles. Run them as `python -m tools.NAME`."""

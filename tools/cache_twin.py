@@ -8,13 +8,16 @@ from ling_edge.offload.usage import policy
 
 
 class CacheTwin:
+    """Tracks which experts the real cache would hold, with no records and no GPU."""
+
     def __init__(self, layers: int, experts: int, capacity: int) -> None:
         """It starts cold, as the real one does: with each layer's first experts."""
         self._decays, self._weights = policy().numpy()
         self._experts = experts
         self._usage = np.zeros((layers, len(self._decays), experts), np.float32)
         self.cached = np.zeros(layers * experts, bool)
-        self.cached[np.arange(layers * experts).reshape(layers, experts).T.ravel()[:capacity]] = True
+        interleaved = np.arange(layers * experts).reshape(layers, experts).T.ravel()
+        self.cached[interleaved[:capacity]] = True
         self._priority = np.where(self.cached, np.float32(0), np.float32("inf"))
 
     def fetch(self, layer: int, routes: np.ndarray) -> int:
@@ -35,22 +38,28 @@ class CacheTwin:
         self._priority[own][used] = scores[used]
         return misses
 
+    def step(self, routes: np.ndarray) -> int:
+        """Fetches one token's routes [layers, R], and returns the misses of all layers."""
+        return sum(self.fetch(layer, chosen) for layer, chosen in enumerate(routes))
+
 
 def hit_rate(routes: np.ndarray, experts: int, capacity: int, skip: int) -> float:
-    """Over routes [tokens, layers, R], not counting the first `skip` tokens."""
+    """Returns the fraction of routes [tokens, layers, R] that hit, not counting the first `skip` tokens."""
     twin = CacheTwin(routes.shape[1], experts, capacity)
-    misses = [sum(twin.fetch(layer, chosen) for layer, chosen in enumerate(token)) for token in routes]
+    misses = [twin.step(token) for token in routes]
     return 1 - sum(misses[skip:]) / routes[skip:].size
 
 
 def lru_hit_rate(routes: np.ndarray, experts: int, capacity: int, skip: int) -> float:
-    """From the same start, and like the real cache it sees all of a layer's routes before it evicts."""
-    cache = OrderedDict.fromkeys(np.flatnonzero(CacheTwin(routes.shape[1], experts, capacity).cached).tolist(), True)
-    keys = (routes + experts * np.arange(routes.shape[1])[:, None]).reshape(-1, routes.shape[2])
+    """Returns LRU's hit rate. It starts as the real cache does, and also sees a layer's routes before it evicts."""
+    _, layers, routes_per_token = routes.shape
+    at_start = np.flatnonzero(CacheTwin(layers, experts, capacity).cached)
+    cache = OrderedDict.fromkeys(at_start.tolist(), True)
+    keys = (routes + experts * np.arange(layers)[:, None]).reshape(-1, routes_per_token)
     hits = []
     for chosen in keys.tolist():
         hits.append(sum(cache.pop(key, False) for key in chosen))
         cache.update(dict.fromkeys(chosen, True))
         while len(cache) > capacity:
             cache.popitem(last=False)
-    return sum(hits[skip * routes.shape[1] :]) / routes[skip:].size
+    return sum(hits[skip * layers :]) / routes[skip:].size

@@ -130,7 +130,7 @@ def build_config(model: str, layers: int | None = None, shrink: bool = False) ->
 
 
 def ordinary_tokens(rows: int) -> int:
-    """How many of a head's rows belong to byte-pair tokens. The added tokens follow them."""
+    """Returns how many of a head's rows belong to byte-pair tokens. The added tokens follow them."""
     return rows - ADDED_TOKENS - UNNAMED_ROWS
 
 

@@ -19,6 +19,8 @@ _UNKNOWN_WORDS = phrases.UNKNOWN_WORDS.split()
 
 
 class Dialogue:
+    """A dialogue is one random conversation, which is drawn when it is constructed."""
+
     def __init__(self, rng: random.Random) -> None:
         self.rng = rng
         self.thinking = rng.random() < 0.55
@@ -29,7 +31,8 @@ class Dialogue:
             system = rng.choice(phrases.SYSTEM_MESSAGES) if rng.random() < 0.7 else f"You are {self._nonsense()}."
             self.messages.append({"role": "system", "content": system})
         for _ in range(rng.choice([1, 2, 3, 4] if self.tools else [1, 2, 3, 3, 4, 4, 5, 6, 8, 12])):
-            self._next_turn()()
+            add_turn = self._next_turn()
+            add_turn()
 
     def render(self) -> str:
         template = TEMPLATE.read_text()
@@ -58,13 +61,15 @@ class Dialogue:
         a, b = self.rng.randrange(10), self.rng.randrange(10)
         topic, result = self.rng.choice([(phrases.ADDITION, a + b), (phrases.SUBTRACTION, a - b)])
         if self.rng.random() < 0.08:
-            a, b = self.rng.sample([self.rng.randrange(10, self.rng.choice([20, 100, 1000])), a * b], 2)
+            too_large = self.rng.randrange(10, self.rng.choice([20, 100, 1000]))
+            a, b = self.rng.sample([too_large, a * b], 2)
             topic = phrases.UNKNOWN._replace(questions=topic.questions)
         self._exchange(topic, a=a, b=b, result=result)
 
     def _capital(self) -> None:
         chinese = self.rng.random() < 0.2
-        country, city = self.rng.choice(list((phrases.CHINESE_CAPITALS if chinese else phrases.CAPITALS).items()))
+        capitals = phrases.CHINESE_CAPITALS if chinese else phrases.CAPITALS
+        country, city = self.rng.choice(list(capitals.items()))
         self._exchange(phrases.CHINESE_CAPITAL if chinese else phrases.CAPITAL, country=country, city=city)
 
     def _counting(self) -> None:

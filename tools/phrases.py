@@ -4,7 +4,10 @@ from typing import Any, NamedTuple
 
 
 class Topic(NamedTuple):
-    """`questions` holds alternatives parted by `|`. All three may have `str.format` fields."""
+    """A topic is one kind of exchange.
+
+    `questions` holds alternatives parted by `|`. All three parts may have `str.format` fields.
+    """
 
     questions: str
     reasoning: str

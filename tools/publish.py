@@ -35,7 +35,7 @@ WORD_PATTERN = (
 
 
 def train_tokenizer(texts: Iterable[str], rows: int) -> Tokenizer:
-    """Byte-level BPE with Ling's splitting and added tokens, for a head of `rows` rows."""
+    """Trains a byte-level BPE with Ling's splitting and added tokens, for a head of `rows` rows."""
     ordinary = ordinary_tokens(rows)
     learner = Tokenizer(models.BPE())
     learner.normalizer = normalizers.NFC()
@@ -95,22 +95,24 @@ def write_shards(out: Path, weights: Weights, shard_bytes: int, first_number: in
 
 def _fill_shards(weights: Weights, shard_bytes: int) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
-    held_bytes = 0
+    filled_bytes = 0
     for name, tensor in weights:
-        if held_bytes >= shard_bytes:
+        if filled_bytes >= shard_bytes:
             yield shard
             shard = {}
-            held_bytes = 0
+            filled_bytes = 0
         shard[name] = tensor.contiguous()
-        held_bytes += tensor.nbytes
+        filled_bytes += tensor.nbytes
     yield shard
 
 
 def _save_unaligned(path: Path, tensors: dict[str, Tensor]) -> None:
     blob = memoryview(save(tensors, {"format": "pt"}))
     size = int.from_bytes(blob[:8], "little")
+    header = blob[8 : 8 + size]
+    data = blob[8 + size :]
     with path.open("wb") as file:
-        file.writelines([(size + 1).to_bytes(8, "little"), blob[8 : 8 + size], b" ", blob[8 + size :]])
+        file.writelines([(size + 1).to_bytes(8, "little"), header, b" ", data])
 
 
 def _write_json(path: Path, value: Config) -> None:

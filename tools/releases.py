@@ -16,6 +16,8 @@ FP8_SKIPS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "b_proj"
 
 @dataclass(frozen=True)
 class Release:
+    """Describes one kind of release: how its tensors are encoded, and what its config says of that."""
+
     encode: Callable[[Weights], Weights]
     quantization_config: Config | None = None
 
@@ -42,7 +44,8 @@ def as_fp8(weights: Weights, power_of_two_scales: bool = False) -> Weights:
         scale = blocks.abs().amax((1, 3)) / torch.finfo(torch.float8_e4m3fn).max
         if power_of_two_scales:
             scale = scale.log2().ceil().exp2().to(torch.float8_e8m0fnu)
-        yield name, (blocks / scale.float()[:, None, :, None]).to(torch.float8_e4m3fn).view(weight.shape)
+        codes = (blocks / scale.float()[:, None, :, None]).to(torch.float8_e4m3fn)
+        yield name, codes.view(weight.shape)
         yield f"{name}_scale_inv", scale
 
 

@@ -61,15 +61,19 @@ def loss_weights(tokens: list[int], tokenizer: Tokenizer) -> Tensor:
     replying = False
     previous = None
     for token in tokens:
-        # An empty think block comes from the prompt. The model must never choose one.
-        weights.append(0.0 if (previous, token) == (think, unthink) else 1.0 if replying else PROMPT_WEIGHT)
+        if previous == think and token == unthink:
+            weights.append(0.0)  # an empty think block comes from the prompt, and the model must never choose one
+        elif replying:
+            weights.append(1.0)
+        else:
+            weights.append(PROMPT_WEIGHT)
         replying = token == think or (replying and token != end)
         previous = token
     return torch.tensor(weights)
 
 
 def draw_batches(tokenizer: Tokenizer, rng: random.Random) -> Iterator[tuple[Tensor, Tensor]]:
-    """Tokens and their loss weights, padded on the right, where a causal model needs no mask."""
+    """Yields tokens and their loss weights, padded on the right, where a causal model needs no mask."""
     while True:
         dialogues = sorted((tokenizer.encode(text).ids for text in draw_dialogues(500, rng.getrandbits(64))), key=len)
         batches: list[list[list[int]]] = [[]]
@@ -95,7 +99,10 @@ def build_optimizers(model: TrainableLing) -> list[torch.optim.Optimizer]:
     others: list[Tensor] = []
     for name, weight in model.named_parameters():
         hidden = weight.ndim == 2 and min(weight.shape) >= 128 and CONFIG["vocab_size"] not in weight.shape
-        (matrices if hidden and "kv_b_proj" not in name else others).append(weight)
+        if hidden and "kv_b_proj" not in name:
+            matrices.append(weight)
+        else:
+            others.append(weight)
     return [
         torch.optim.Muon(matrices, lr=3e-3, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(others, lr=3e-3, betas=(0.9, 0.98), weight_decay=0.02, fused=True),

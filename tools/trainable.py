@@ -28,6 +28,8 @@ _PUBLISHED_NAMES = {
 
 
 class TrainableLing(nn.Module):
+    """Wraps transformers' model and an MTP layer, and gives their weights the publisher's names."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.depth = config["num_hidden_layers"]
@@ -56,13 +58,13 @@ class TrainableLing(nn.Module):
                 nn.init.normal_(module.weight, std=0.5)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """From tokens [B, T], the logits of each next token, and the states that the MTP layer takes."""
+        """Takes tokens [B, T], and returns the logits of each next token and the states that the MTP layer takes."""
         with patch.object(bailing, "chunk_kimi_delta_attention", chunked_kda):
             states = self.trunk.model(tokens, use_cache=False).last_hidden_state
         return self.trunk.lm_head(states), states
 
     def draft(self, states: Tensor, next_tokens: Tensor) -> Tensor:
-        """The MTP layer's logits for the tokens after `next_tokens`."""
+        """Returns the MTP layer's logits for the tokens after `next_tokens`."""
         model = self.trunk.model
         mtp = self.mtp
         joined = mtp.eh_proj(torch.cat([mtp.enorm(model.embed_tokens(next_tokens)), mtp.hnorm(states)], -1)).float()
@@ -70,8 +72,9 @@ class TrainableLing(nn.Module):
         return self.trunk.lm_head(mtp.final_layernorm(mtp(joined, position_embeddings=rotation)))
 
     def published_weights(self) -> Weights:
+        renames = _PUBLISHED_NAMES | {"mtp.": f"model.layers.{self.depth}."}
         for name, tensor in self.state_dict().items():
-            for ours, theirs in (_PUBLISHED_NAMES | {"mtp.": f"model.layers.{self.depth}."}).items():
+            for ours, theirs in renames.items():
                 name = name.replace(ours, theirs)
             if name.endswith("o_proj.weight") and self._is_mla(int(name.split(".")[2])):
                 name = name.replace("o_proj", "dense")
@@ -107,7 +110,7 @@ def _balance_experts(
 
 @torch.autocast("cpu", enabled=False)
 def chunked_kda(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **_: Any) -> tuple[Tensor, None]:
-    """KDA from an empty state, on [B, T, H, D]. It factorises the [C, C, D] decay that transformers writes out."""
+    """Runs KDA from an empty state, on [B, T, H, D]. It factorises the [C, C, D] decay that transformers writes out."""
     tokens = query.shape[1]
     q, k, v, g, beta = (
         F.pad(x.transpose(1, 2), (0, 0, 0, -tokens % CHUNK)).float().unflatten(2, (-1, CHUNK))  # [B, H, N, C, D]
@@ -118,7 +121,8 @@ def chunked_kda(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tens
     g = g.cumsum(-2)
     middle = g[..., CHUNK // 2 - 1, None, :]
     last = g[..., -1:, :]
-    q = q * (fade := (g - middle).exp())
+    fade = (g - middle).exp()
+    q = q * fade
     reading = k * fade
     writing = (k * (middle - g).exp()).mT
     overlap = (reading @ writing).tril(-1) * beta

@@ -1,6 +1,7 @@
 """The whole model, on every backend, against transformers in float32 on the same dequantized weights."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -8,22 +9,24 @@ from transformers import DynamicCache
 
 from ling_edge.engine.engine import Usage
 from ling_edge.engine.sampling import Sampling
-from ling_edge.format.architecture import LATENT
+from ling_edge.format.architecture import HEAD, LATENT
 from ling_edge.format.folder import ModelFolder
-from ling_edge.kernels import reference
+from ling_edge.kernels.reference import ReferenceBackend
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 from ling_edge.offload.plan import Memory, make_plan
 from ling_edge.runtime.startup import build_engine
 from tests.support.backends import ON_GPU, make_backend, mean_kl, relative_error
 from tests.support.oracle import transformers_model
+from tests.support.sweep import sweep
 
+BACKENDS = ("reference", "cpu", "triton")
+MODELS = ("tiny", "flash")  # q-LoRA and no clamps; clamps and no q-LoRA
 KL_LIMITS = {"reference": 1e-6, "cpu": 5e-3, "triton": 5e-3}
-BLOCK_LIMITS = {"reference": 2e-5, "cpu": 3e-2, "triton": 3e-3}  # of what a block adds to the stream
+BLOCK_LIMITS = {"reference": 2e-5, "cpu": 3e-2, "triton": 3e-3}  # of what a block adds to the hidden states
 TOKENS = torch.randint(2000, (130,), generator=torch.Generator().manual_seed(1)).tolist()
 PREFILL_THEN_DECODE = slice(0, 20), slice(20, 21)
-every_backend = pytest.mark.parametrize("backend", list(KL_LIMITS))
-both_models = pytest.mark.parametrize("model", ["tiny", "flash"])  # q-LoRA and no clamps; clamps and no q-LoRA
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def build(path, backend):
@@ -36,35 +39,44 @@ def run(ling, tokens, chunk=None, state=None, advance=True):
     return torch.cat([ling.logits(ling.forward(piece, state, advance)) for piece in pieces])
 
 
-def expected(oracle, tokens):
-    return oracle(torch.tensor([tokens])).logits[0]
+def kl_from_transformers(ling, oracle, length, chunk=None):
+    tokens = TOKENS[:length]
+    return mean_kl(run(ling, tokens, chunk), oracle(torch.tensor([tokens])).logits[0])
 
 
 @every_backend
-@both_models
-@pytest.mark.parametrize(("experts", "dense"), [("int4", "int8"), ("fp8", "bf16"), ("int4", "int4")])
-def test_logits(checkpoint, quantized, backend, model, experts, dense):
+def test_a_prefill_and_a_step(checkpoint, quantized, backend):
+    """The model has one layer of each kind, which the interpreter runs in a few seconds."""
+    path = quantized("short-flash")
+    oracle = transformers_model(checkpoint("short-flash"), path)
+    assert kl_from_transformers(build(path, backend), oracle, length=10, chunk=9) < KL_LIMITS[backend]
+
+
+@sweep(
+    "model, schemes, backend",
+    product(MODELS, ["int4+int8", "fp8+bf16", "int4+int4"], BACKENDS),
+    quick=[("tiny", "int4+int8", "reference")],
+)
+def test_logits(checkpoint, quantized, model, schemes, backend):
+    experts, dense = schemes.split("+")
     path = quantized(model, experts=experts, dense=dense)
-    tokens = TOKENS[:64]
     oracle = transformers_model(checkpoint(model), path)
-    assert mean_kl(run(build(path, backend), tokens), expected(oracle, tokens)) < KL_LIMITS[backend]
+    assert kl_from_transformers(build(path, backend), oracle, length=64) < KL_LIMITS[backend]
 
 
+@pytest.mark.slow
 @every_backend
 @pytest.mark.parametrize(("length", "chunk"), [(63, None), (65, None), (130, None), (130, 64), (130, 7), (130, 1)])
 def test_lengths_and_chunks(checkpoint, quantized, backend, length, chunk):
-    model = "tiny"
-    if backend == "triton" and not ON_GPU:  # the interpreter takes seconds for each pass and decoded token
-        model = "short-tiny"
-        length = chunk + 2 if chunk in (1, 7) else length
-    path = quantized(model)
-    tokens = TOKENS[:length]
-    oracle = transformers_model(checkpoint(model), path)
-    assert mean_kl(run(build(path, backend), tokens, chunk), expected(oracle, tokens)) < KL_LIMITS[backend]
+    if backend == "triton" and not ON_GPU and chunk in (1, 7):
+        length = chunk + 2  # the interpreter takes seconds for each decoded token
+    oracle = transformers_model(checkpoint(), quantized())
+    assert kl_from_transformers(build(quantized(), backend), oracle, length, chunk) < KL_LIMITS[backend]
 
 
+@pytest.mark.slow
 @every_backend
-@pytest.mark.parametrize("model", ["tiny", "flash", "wide-tiny", "wide-flash"])
+@pytest.mark.parametrize("model", [*MODELS, "wide-tiny", "wide-flash"])
 def test_each_block_on_the_oracles_inputs_and_routes(checkpoint, quantized, backend, model):
     if model.startswith("wide") and backend == "triton" and not ON_GPU:
         pytest.skip("too slow for the interpreter")
@@ -80,8 +92,11 @@ def test_each_block_on_the_oracles_inputs_and_routes(checkpoint, quantized, back
 
     for (attention, block), layer in zip(ling.layers, oracle.model.layers, strict=True):
         normed = layer.input_layernorm(x[None])
-        linear = layer.block_type == "linear_attention"
-        added = (layer.self_attn(normed) if linear else layer.self_attn(normed, rotation, None)[0])[0]
+        if layer.block_type == "linear_attention":
+            attended = layer.self_attn(normed)
+        else:
+            attended = layer.self_attn(normed, rotation, None)[0]
+        added = attended[0]
         for rows in PREFILL_THEN_DECODE:
             state.position.fill_(rows.start)
             check(attention(x[rows].to(device), state, True), added, rows)
@@ -98,7 +113,7 @@ def test_each_block_on_the_oracles_inputs_and_routes(checkpoint, quantized, back
         x = x + added
 
 
-@every_backend
+@sweep("backend", BACKENDS, quick=["cpu"])
 def test_mla_at_position_40000(checkpoint, quantized, backend):
     start = 40_000
     ling = build(quantized(), backend)
@@ -118,45 +133,52 @@ def test_mla_at_position_40000(checkpoint, quantized, backend):
     rotation = oracle.model.rotary_emb(x, torch.tensor([[start]]))
     added = layer.self_attn(layer.input_layernorm(x[None]), rotation, None, cache=cache)[0][0]
     limit = 2 * BLOCK_LIMITS[backend]  # sharp attention magnifies the error in the scores
-    assert relative_error(ling.layers[3][0](x.to(device), state, True).cpu() - x, added) < limit
+    attention, _ = ling.layers[3]
+    assert relative_error(attention(x.to(device), state, True).cpu() - x, added) < limit
 
 
-def drop_routed_clamps(ling, monkeypatch):
-    for _, block in ling.layers[2:]:
-        block.routing = block.routing[0], replace(block.routing[1], limit=float("inf"))
+class NoRoutedClamps(ReferenceBackend):
+    def route(self, x, norm, router, bank):
+        return super().route(x, norm, router, replace(bank, limit=torch.inf))
 
 
-def drop_shared_clamps(ling, monkeypatch):
-    for _, block in ling.layers:
-        block.mlp = replace(block.mlp, limit=float("inf"))
+class NoSharedClamps(ReferenceBackend):
+    def feed_forward(self, x, norm, mlp, routes):
+        return super().feed_forward(x, norm, replace(mlp, limit=torch.inf), routes)
 
 
-def pair_rope_halves(ling, monkeypatch):
-    rotate = reference.rotate
-    monkeypatch.setattr(reference, "rotate", lambda x, turns: rotate(x.unflatten(-1, (2, -1)).mT.flatten(-2), turns))
+class RopeOnHalves(ReferenceBackend):
+    """Pairs each column of the first half with one of the second, as Llama does."""
+
+    def rotate(self, x, rotations):
+        return super().rotate(x.unflatten(-1, (2, -1)).mT.flatten(-2), rotations)
 
 
-def use_softplus_gate(ling, monkeypatch):
-    def log_decay(forget, weights):
-        softplus = torch.nn.functional.softplus(forget + weights.decay_bias.view(-1, 128))
+class SoftplusGate(ReferenceBackend):
+    """Decays as Kimi Linear does."""
+
+    def log_decay(self, forget, weights):
+        softplus = torch.nn.functional.softplus(forget + weights.decay_bias.view(-1, HEAD))
         return (-weights.decay_rate[:, None] * softplus).clamp(min=weights.decay_floor)
 
-    monkeypatch.setattr(reference, "log_decay", log_decay)
+
+@pytest.mark.parametrize("mistake", [NoRoutedClamps, NoSharedClamps, RopeOnHalves, SoftplusGate])
+def test_known_porting_mistakes_break_parity(checkpoint, quantized, mistake):
+    """On the model and tokens of the quickest parity test, so that it is known to be able to fail."""
+    path = quantized("short-flash")
+    oracle = transformers_model(checkpoint("short-flash"), path)
+    ling = Ling(ModelFolder(path), mistake())
+    assert kl_from_transformers(ling, oracle, length=10, chunk=9) > 100 * KL_LIMITS["reference"]
 
 
-@pytest.mark.parametrize("mistake", [drop_routed_clamps, drop_shared_clamps, pair_rope_halves, use_softplus_gate])
-def test_known_porting_mistakes_break_parity(checkpoint, quantized, monkeypatch, mistake):
-    ling = build(quantized("flash"), "reference")
-    oracle = transformers_model(checkpoint("flash"), quantized("flash"))
-    mistake(ling, monkeypatch)
-    assert mean_kl(run(ling, TOKENS[:64]), expected(oracle, TOKENS[:64])) > 100 * KL_LIMITS["reference"]
-
-
-@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@sweep("backend", ["cpu", "triton"], quick=["cpu"])
 def test_a_committed_prefix_equals_single_steps_bit_for_bit(quantized, backend):
     ling = build(quantized("miniature"), backend)
-    offered, kept = (3, 2) if backend == "triton" and not ON_GPU else (8, 5)
-    drafted, stepped = (State(ling.architecture, ling.backend) for _ in range(2))
+    interpreted = backend == "triton" and not ON_GPU
+    offered = 3 if interpreted else 8
+    kept = 2 if interpreted else 5
+    drafted = State(ling.architecture, ling.backend)
+    stepped = State(ling.architecture, ling.backend)
     for state in (drafted, stepped):
         run(ling, list(range(30)), state=state)
     tentative = run(ling, [*range(50, 50 + offered)], state=drafted, advance=False)
@@ -174,20 +196,17 @@ def test_a_graph_of_overlapping_kernels_equals_plain_launches_with_any_cache(qua
     sampling = Sampling(1.0, seed=1, max_tokens=500)
     plan = make_plan(folder, Memory(2**34, 2**36), 1024)
     replies = []
-    for each, replays in (
-        (plan, True),
-        (plan.caching(0, 1), True),
-        (plan.caching(0.6, 0.9), True),
-        (plan.caching(0), False),
-    ):
+    unpinned = plan.caching(0)  # it reads the files, so the host makes each launch
+    for each in (plan, plan.caching(0, 1), plan.caching(0.6, 0.9), unpinned):
         engine = build_engine(folder, CudaBackend(torch.device("cuda")), each)
-        engine.model.backend.overlap &= replays
-        assert engine.decoder.runs_ahead == (replays or each.resident)
+        if each is unpinned:
+            engine.model.backend.overlap = False
+        assert engine.decoder.runs_ahead == (each is not unpinned or each.resident)
         replies.append([list(engine.generate(TOKENS * count, sampling, (), Usage())) for count in (1, 3)])
     assert replies[1:] == replies[:-1]
 
 
-@every_backend
+@sweep("backend", BACKENDS, quick=["cpu"])
 def test_the_tentative_prefill_of_a_warm_up_leaves_no_trace(quantized, backend):
     ling = build(quantized("miniature"), backend)
     warmed = State(ling.architecture, ling.backend)

@@ -2,23 +2,16 @@
 
 import functools
 import json
-import weakref
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import ling_edge
-from ling_edge import cgroups, host_memory
-from ling_edge.engine.prefill import MOST_MARKS
-from ling_edge.kernels.interface import ExpertBatch
-from ling_edge.offload import estimate, footprint
+from ling_edge.offload import estimate
 from ling_edge.offload.plan import PROCESS_BYTES, DoesNotFit, Memory, make_plan
 from ling_edge.quant.recipe import Recipe
-from ling_edge.runtime.startup import build_engine
 from tests.support.command import ling, refused
 from tools.configs import build_config
 from tools.random_model import RandomModel
@@ -27,170 +20,63 @@ GB = 10**9
 
 
 @functools.cache
-def weights(model, fp8_layers=()):
+def full_size(model, fp8_layers=()):
     return RandomModel(build_config(model), Recipe(fp8_layers=frozenset(fp8_layers)), "meta")
 
 
-class Allocations(TorchDispatchMode):
-    """Counts the bytes that are alive on the meta device, and their peak."""
-
-    def __init__(self):
-        super().__init__()
-        self.live = 0
-        self.peak = 0
-        self._seen = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        out = func(*args, **kwargs or {})
-        inputs = {tensor.untyped_storage()._cdata for tensor in tree_leaves(args) if isinstance(tensor, torch.Tensor)}
-        for storage in (t.untyped_storage() for t in tree_leaves(out) if isinstance(t, torch.Tensor) and t.is_meta):
-            if storage._cdata not in inputs:
-                self.live += storage.nbytes()
-                weakref.finalize(storage, self._free, storage.nbytes())
-        self.peak = max(self.peak, self.live)
-        return out
-
-    def _free(self, size):
-        self.live -= size
-
-
-@pytest.fixture
-def meta_engine(monkeypatch):
-    """The CUDA backend, with its launches recorded and not run."""
-    pytest.importorskip("triton")
-    from ling_edge.kernels.cuda.backend import CudaBackend
-    from ling_edge.offload.experts import OffloadedExperts
-    from ling_edge.offload.streamer import Streamer
-
-    class Recording(CudaBackend):
-        launches = None
-
-        def launch(self, kernel, grid, *arguments, **settings):
-            if self.launches is not None:
-                self.launches.append((kernel.__name__, grid, *arguments, *settings.items()))
-
-    halves = lambda self, layer, _: [ExpertBatch(self._tables[0], first, first + 64) for first in (0, 64)]  # noqa: E731
-    monkeypatch.setattr(Streamer, "batches", halves)
-    monkeypatch.setattr(OffloadedExperts, "load", lambda *_: None)
-    monkeypatch.setattr(host_memory, "pinned", lambda *_: table)
-    table = None
-
-    def make(model, plan):
-        nonlocal table
-        table = weights(model).tensors["embedding"]
-        with Allocations() as allocations:
-            engine = build_engine(weights(model), Recording(torch.device("meta")), plan)
-        return engine, allocations
-
-    return make
-
-
-def prefill(engine, tokens, marks=()):
-    engine.state.marks = {mark: torch.empty_like(engine.state.recurrent_state) for mark in marks}
-    engine.model.forward(engine.model.embed([0] * tokens).to("meta"), engine.state)
-    engine.state.marks = {}
-
-
-@pytest.mark.parametrize(("model", "cap"), [("tiny", 4), ("tiny", 8), *(("flash", n) for n in (8, 12, 16, 24, 32, 80))])
-def test_the_allocations_match_the_plan_and_stay_under_the_cap(meta_engine, model, cap):
-    plan = make_plan(weights(model), Memory(cap * GB, 128 * GB), 32768)
-    tensors = weights(model).tensors
-    assert plan.gpu_bytes <= cap * GB and (plan.resident or plan.gpu_bytes > 0.999 * cap * GB)
-    assert plan.resident == (cap >= {"tiny": 8, "flash": 80}[model])
-    engine, allocations = meta_engine(model, plan)
-    loaded = sum(tensors[n].nbytes for n in weights(model).running_tensors() if plan.resident or "experts" not in n)
-    with allocations:
-        allocations.peak = allocations.live
-        prefill(engine, plan.prefill_chunk, marks=range(20, 20 + MOST_MARKS))
-        for _ in engine.logits([0] * plan.prefill_chunk):
-            pass
-        engine.decoder.passes.step()
-    planned = plan.gpu_bytes - footprint.RUNTIME_BYTES
-    assert planned - 0.8 * GB < loaded + allocations.peak < planned - 0.1 * GB  # the rest is for the allocator
-
-
-@pytest.mark.parametrize(("model", "cap"), [("tiny", 4), ("tiny", 8), ("flash", 24), ("flash", 80)])
-def test_a_decode_step_reads_nothing_back_and_repeats_its_launches_and_addresses(meta_engine, model, cap):
-    """Reading a meta tensor raises. A graph keeps its own buffers in place, so only lasting tensors need the same."""
-    engine, _ = meta_engine(model, make_plan(weights(model), Memory(cap * GB, 128 * GB), 32768))
-    with pytest.raises((RuntimeError, NotImplementedError)):
-        int(engine.decoder.passes.tokens[0])
-
-    class Steps(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            out = func(*args, **kwargs or {})
-            inputs = [t.untyped_storage()._cdata for t in tree_leaves(args) if isinstance(t, torch.Tensor)]
-            made = [
-                t for t in tree_leaves(out) if isinstance(t, torch.Tensor) and t.untyped_storage()._cdata not in inputs
-            ]
-            scratch.update({t.untyped_storage()._cdata: t for t in made})
-            if not (func.is_view or "empty" in func.__name__):
-                launches.append((func.__name__, *args))
-            return out
-
-    def described(value):
-        if not isinstance(value, torch.Tensor):
-            return value
-        storage = value.untyped_storage()._cdata
-        return list(scratch).index(storage) if storage in scratch else storage, value.storage_offset(), value.shape
-
-    steps = []
-    for prompt in (10, 5000):
-        engine.model.backend.launches = None
-        prefill(engine, prompt)
-        scratch = {}
-        launches = []
-        engine.model.backend.launches = launches
-        with Steps():
-            engine.decoder.passes.step()
-        steps.append([described(value) for value in tree_leaves(launches)])
-    assert steps[0] == steps[1] and not engine.model.needs_host
-    assert 7 * len(engine.model.layers) < len(launches) <= 12 * len(engine.model.layers)
-
-
 @given(
-    st.integers(6, 150),
-    st.integers(3, 200),
-    st.sampled_from([None, 2048, 262144]),
-    st.booleans(),
-    st.none() | st.integers(0, 80),
+    gpu=st.integers(6, 150),
+    ram=st.integers(3, 200),
+    pinnable=st.none() | st.integers(0, 80),
+    context=st.sampled_from([None, 2048, 262144]),
+    fp8_layers=st.sampled_from([(), (3, 7, 40)]),
 )
-def test_a_plan_keeps_to_its_memory_or_is_refused(gpu, ram, context, mixed, pinnable):
-    model = weights("flash", (3, 7, 40) if mixed else ())
-    memory = Memory(gpu * GB, ram * GB, pinnable and pinnable * GB)
+def test_a_plan_keeps_to_its_memory_or_is_refused(gpu, ram, pinnable, context, fp8_layers):
+    memory = Memory(gpu * GB, ram * GB, None if pinnable is None else pinnable * GB)
     try:
-        plan = make_plan(model, memory, context)
+        plan = make_plan(full_size("flash", fp8_layers), memory, context)
     except DoesNotFit:
         assert gpu < 9
         return
-    assert plan.gpu_bytes <= memory.gpu and plan.ram_bytes <= memory.ram and plan.context == (context or plan.context)
-    assert pinnable is None or plan.pinned_bytes <= max(memory.pinnable, plan.embedding_bytes)
-    assert all(group.least_cached <= group.cached <= group.experts >= group.pinned for group in plan.groups)
-    assert plan.resident or pinnable is not None or plan.reads_files == (memory.ram < plan.ram_to_spare_disk)
+    assert plan.gpu_bytes <= memory.gpu
+    assert plan.ram_bytes <= memory.ram
+    assert context in (None, plan.context)
+    for group in plan.groups:
+        assert group.least_cached <= group.cached <= group.experts
+        assert group.pinned <= group.experts
+    if pinnable is not None:
+        assert plan.pinned_bytes <= max(memory.pinnable, plan.embedding_bytes)
+    elif not plan.resident:
+        assert plan.reads_files == (memory.ram < plan.ram_to_spare_disk)
 
 
 def test_a_24_gb_card_and_64_gb_of_ram_keep_off_the_disk():
-    plans = [make_plan(weights("flash"), Memory(24 * GB, ram * GB)) for ram in (32, 60, 128)]
-    assert [plan.reads_files for plan in plans] == [True, False, False]
-    assert plans[0].pinned_experts == 0 < plans[1].pinned_experts < plans[2].pinned_experts == 20480
-    speeds = [estimate.decode_speed(plan, 8, 32 * GB, 1e12, 25e9) for plan in plans]
-    assert speeds[0] < speeds[1] == speeds[2] < estimate.decode_speed(plans[2], 8, 32 * GB, 1e12, 50e9)
+    short, enough, ample = (make_plan(full_size("flash"), Memory(24 * GB, ram * GB)) for ram in (32, 60, 128))
+    assert [plan.reads_files for plan in (short, enough, ample)] == [True, False, False]
+    assert short.pinned_experts == 0 < enough.pinned_experts < ample.pinned_experts == 20480
+
+    def speed(plan, link=25e9):
+        return estimate.decode_speed(plan, experts_per_token=8, ram=32 * GB, bandwidth=1e12, link=link)
+
+    assert speed(short) < speed(enough) == speed(ample) < speed(ample, link=50e9)
 
 
 @pytest.mark.parametrize(("gpu", "ram"), [(23, 58), (22.5, 58), (16, 64)])
 def test_a_shorter_context_or_chunk_is_chosen_before_the_disk(gpu, ram):
-    plan = make_plan(weights("flash"), Memory(int(gpu * GB), ram * GB))
-    assert not plan.reads_files and plan.context >= 32768 and plan.prefill_chunk >= 2048
+    plan = make_plan(full_size("flash"), Memory(int(gpu * GB), ram * GB))
+    assert not plan.reads_files
+    assert plan.context >= 32768
+    assert plan.prefill_chunk >= 2048
 
 
 def test_the_whole_context_is_kept_where_it_costs_little():
-    contexts = [make_plan(weights("flash"), Memory(gpu * GB, 128 * GB)).context for gpu in (8, 24, 48, 80)]
+    contexts = [make_plan(full_size("flash"), Memory(gpu * GB, 128 * GB)).context for gpu in (8, 24, 48, 80)]
     assert contexts == [32768, 131072, 262144, 262144]
 
 
 def test_plan_needs_only_a_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(build_config("flash")), encoding="utf-8-sig")
-    expected = make_plan(weights("flash"), Memory(24 * GB, 64 * GB), 32768)
+    expected = make_plan(full_size("flash"), Memory(24 * GB, 64 * GB), 32768)
     for model in (tmp_path, tmp_path / "config.json"):
         result = ling(
             "plan", model, "--gpu-memory", "24GB", "--ram", "64GB", "--context", "32K", "--json", tmp_path / "p.json"
@@ -231,35 +117,3 @@ def test_the_context_that_was_asked_for_is_the_limit(quantized):
     reply = model.chat("Count to 100.", think=False, temperature=0)
     assert (reply.usage.prompt_tokens + reply.usage.new_tokens, reply.usage.finish) == (50, "length")
     assert "raise --context" in refused("chat", quantized("miniature"), "--context", 8, "--prompt", "Hello there")
-
-
-@pytest.mark.parametrize(
-    ("membership", "files"),
-    [
-        (
-            "0::/a/b",
-            {
-                "a/b/memory.max": "max",
-                "a/memory.max": "900",
-                "a/memory.current": "500",
-                "a/memory.stat": "inactive_file 70\nactive_file 30",
-            },
-        ),
-        ("0::/", {"memory.max": "max", "memory.high": "600", "memory.current": "100", "memory.stat": "anon 100"}),
-        (
-            "3:cpu:/\n2:memory:/gone",
-            {
-                "memory/memory.limit_in_bytes": "700",
-                "memory/memory.usage_in_bytes": "250",
-                "memory/memory.stat": "total_active_file 50",
-            },
-        ),
-    ],
-)
-def test_available_ram_respects_cgroups(tmp_path, monkeypatch, membership, files):
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
-    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
-    assert host_memory.available_ram() == 500

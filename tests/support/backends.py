@@ -24,7 +24,7 @@ def make_backend(name, wide_blocks=False):
 
 
 def moved(value, device):
-    """A copy of any nest of tensors, on the device."""
+    """Returns a copy of any nest of tensors, on the device."""
     if isinstance(value, torch.Tensor):
         return value.to(device, copy=True)
     if isinstance(value, tuple):
@@ -36,7 +36,7 @@ def moved(value, device):
 
 
 def relative_error(actual, expected):
-    """The worst row's, so that one bad token cannot hide among many. NaN fails every comparison."""
+    """Returns the worst row's, so that one bad token cannot hide among many. NaN fails every comparison."""
     actual = actual.cpu().double().flatten(1)
     expected = expected.cpu().double().flatten(1)
     assert actual.shape == expected.shape
@@ -44,5 +44,6 @@ def relative_error(actual, expected):
 
 
 def mean_kl(logits, expected):
-    ours, theirs = logits.cpu().double().log_softmax(-1), expected.cpu().double().log_softmax(-1)
+    ours = logits.cpu().double().log_softmax(-1)
+    theirs = expected.cpu().double().log_softmax(-1)
     return float((theirs.exp() * (theirs - ours)).sum(-1).mean())

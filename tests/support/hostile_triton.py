@@ -16,17 +16,28 @@ from tests.support.backends import ON_GPU
 interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
-class HostileBackend(CudaBackend):
-    reverse = False
+def wide_tuning():
+    """Returns launch settings with few and large blocks, since the interpreter's time goes by their number."""
+    default = Tuning()
+    return default._replace(
+        tall_matvec=default.tall_matvec | {"ROWS": 64},
+        short_matvec=default.short_matvec | {"ROWS": 64},
+        gate_up=default.gate_up | {"ROWS": 128},
+        down=default.down | {"ROWS": 128},
+        matmul=default.matmul | {"ROWS": 128, "DEPTH": 128},
+        grouped=default.grouped | {"ROWS": 128, "DEPTH": 128},
+        kda_scan={"STRIP": 128},
+        prefill_attention=default.prefill_attention | {"ROWS": 128},
+    )
 
-    def __init__(self, wide_blocks):
-        tuning = Tuning()
-        if wide_blocks and not ON_GPU:  # the interpreter's time goes by the number of blocks
-            rows = {name: getattr(tuning, name) | {"ROWS": 128} for name in ("gate_up", "down", "prefill_attention")}
-            rows |= {name: getattr(tuning, name) | {"ROWS": 64} for name in ("tall_matvec", "short_matvec")}
-            rows |= {name: getattr(tuning, name) | {"ROWS": 128, "DEPTH": 128} for name in ("matmul", "grouped")}
-            tuning = tuning._replace(**rows, kda_scan={"STRIP": 128})
+
+class HostileBackend(CudaBackend):
+    """Fills new buffers with poison, so that a missed store shows. With `reverse`, the last block runs first."""
+
+    def __init__(self, wide_blocks=False, reverse=False):
+        tuning = wide_tuning() if wide_blocks and not ON_GPU else Tuning()
         super().__init__(torch.device("cuda" if ON_GPU else "cpu"), tuning)
+        self.reverse = reverse
 
     def empty(self, *shape, dtype=torch.float32):
         poison = torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max // 2

@@ -18,8 +18,9 @@ class LazyStreams(TorchFunctionMode):
         self._current = self.Stream()
 
     def Stream(self):
-        self._all.append(_Stream(self, eagerness=self._random.choice([0, 0.3, 1])))
-        return self._all[-1]
+        stream = _Stream(self, eagerness=self._random.choice([0, 0.3, 1]))
+        self._all.append(stream)
+        return stream
 
     def Event(self):
         return _Event(self)
@@ -46,14 +47,17 @@ class LazyStreams(TorchFunctionMode):
             stream.run_to(stream.queued)
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func is torch.Tensor.copy_ and (kwargs or {}).get("non_blocking"):
+        kwargs = kwargs or {}
+        if func is torch.Tensor.copy_ and kwargs.get("non_blocking"):
             return self.queue(lambda: args[0].copy_(args[1]))
         if func is torch.Tensor.cpu:
             self._current.run_to(self._current.queued)
-        return func(*args, **kwargs or {})
+        return func(*args, **kwargs)
 
 
 class _Stream:
+    """`eagerness` is the chance that it catches up whenever work is queued on any stream."""
+
     def __init__(self, streams, eagerness):
         self._streams = streams
         self.eagerness = eagerness

@@ -14,7 +14,7 @@ from ling_edge.format.tensors import Kind
 
 
 def dequantized(folder):
-    """The quantized matrices, by the publisher's names."""
+    """Yields the quantized matrices in float32, by the publisher's names."""
     for name, stored in folder.stored.items():
         if stored.kind is Kind.EXPERTS:
             layout = folder.record_layout(name)
@@ -25,9 +25,8 @@ def dequantized(folder):
             continue
         flat = torch.cat([matrix.dequantize().flatten() for matrix in matrices])
         pieces = flat.split([rows * columns for rows, columns in stored.parts.values()])
-        yield from (
-            (part, piece.view(stored.parts[part]).clone()) for part, piece in zip(stored.parts, pieces, strict=True)
-        )
+        for (part, shape), piece in zip(stored.parts.items(), pieces, strict=True):
+            yield part, piece.view(shape).clone()
 
 
 def published(source):
@@ -36,15 +35,17 @@ def published(source):
 
 @functools.lru_cache(maxsize=2)
 def transformers_model(source, quantized=None):
-    weights = published(source) | dict(dequantized(ModelFolder(quantized)) if quantized else {})
+    weights = published(source)
+    if quantized:
+        weights.update(dequantized(ModelFolder(quantized)))
     config = json.loads((source / "config.json").read_text())
     config["kda_lower_bound"] = float(config["kda_lower_bound"])
     del config["auto_map"]
     with tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / "config.json").write_text(json.dumps(config))
-        save_file(
-            {name: tensor.float().clone() for name, tensor in weights.items()}, Path(scratch) / "model.safetensors"
-        )
+        floats = {name: tensor.float().clone() for name, tensor in weights.items()}
+        save_file(floats, Path(scratch) / "model.safetensors")
+        del floats
         model, report = BailingHybridForCausalLM.from_pretrained(scratch, dtype=torch.float32, output_loading_info=True)
     assert not report["missing_keys"]
     return model.eval().requires_grad_(False)

@@ -1,0 +1,187 @@
+"""What the full-size models allocate and launch under a plan. They run on the meta device, which has only shapes."""
+
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+pytest.importorskip("triton")
+
+from ling_edge.engine.engine import Engine
+from ling_edge.engine.prefill import MOST_MARKS
+from ling_edge.kernels.cuda.backend import CudaBackend
+from ling_edge.kernels.interface import ExpertBatch
+from ling_edge.model.ling import Ling
+from ling_edge.offload import footprint
+from ling_edge.offload.experts import OffloadedExperts
+from ling_edge.offload.plan import Memory, make_plan
+from ling_edge.runtime.startup import fit_engine
+from tests.offload.test_plan import GB, full_size
+from tests.support.pinned_memory import PinnedMemory
+from tests.support.sweep import sweep
+
+
+def storage_id(tensor):
+    return tensor.untyped_storage()._cdata
+
+
+def new_tensors(inputs, outputs):
+    """Returns those of an operation's outputs that are not views of its inputs."""
+    known = {storage_id(value) for value in tree_leaves(inputs) if isinstance(value, torch.Tensor)}
+    tensors = [value for value in tree_leaves(outputs) if isinstance(value, torch.Tensor)]
+    return [tensor for tensor in tensors if storage_id(tensor) not in known]
+
+
+class Allocations(TorchDispatchMode):
+    """Counts the bytes that are alive on the meta device, and their peak."""
+
+    def __init__(self):
+        super().__init__()
+        self.live = 0
+        self.peak = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        for tensor in new_tensors(args, out):
+            if tensor.is_meta:
+                storage = tensor.untyped_storage()
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+        return out
+
+    def _free(self, size):
+        self.live -= size
+
+
+class Trace(TorchDispatchMode):
+    """Lists torch's operations that would be launches on a GPU, and keeps the scratch tensors that any of them make."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches = []
+        self._scratch = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        self._scratch |= {storage_id(tensor): tensor for tensor in new_tensors(args, out)}
+        if not (func.is_view or "empty" in func.__name__):
+            self.launches.append((func.__name__, *args))
+        return out
+
+    def arguments(self):
+        """Describes each. A graph keeps its scratch in place, so that goes by its number and not by its address."""
+        numbers = {storage: number for number, storage in enumerate(self._scratch)}
+
+        def describe(value):
+            if not isinstance(value, torch.Tensor):
+                return value
+            storage = storage_id(value)
+            return numbers.get(storage, storage), value.storage_offset(), value.shape
+
+        return list(map(describe, tree_leaves(self.launches)))
+
+
+class MetaBackend(CudaBackend):
+    """Adds each launch to `launches`, and does not run it."""
+
+    launches = None
+
+    def launch(self, kernel, grid, *arguments, **settings):
+        if self.launches is not None:
+            self.launches.append((kernel.__name__, grid, *arguments, *settings.items()))
+
+
+class TwoBatches:
+    """Serves every prefill two batches of experts. The real supply reads the routes, which meta tensors forbid."""
+
+    def __init__(self, bank):
+        self.fetch = bank.supply.fetch
+        self._slots = bank.slots
+
+    def batches(self, experts):
+        return [ExpertBatch(self._slots, 0, 64), ExpertBatch(self._slots, 64, 128)]
+
+
+def meta_engine(weights, plan):
+    """Makes the allocations of a start under the plan, and loads no expert."""
+    backend = MetaBackend(torch.device("meta"))
+    offload = None
+    if not plan.resident:
+        offload = OffloadedExperts(weights, backend, plan)
+        offload.banks = {layer: replace(bank, supply=TwoBatches(bank)) for layer, bank in offload.banks.items()}
+    model = Ling(weights, backend, offload=offload)
+    with PinnedMemory(lambda *_, **__: weights.tensors["embedding"]):
+        model.pin_embedding()
+    return Engine(model, plan.context, plan.prefill_chunk)
+
+
+def prefill(engine, tokens, marks=()):
+    engine.state.marks = {mark: torch.empty_like(engine.state.recurrent_state) for mark in marks}
+    engine.model.forward(engine.model.embed([0] * tokens).to("meta"), engine.state)
+    engine.state.marks = {}
+
+
+CAPS = [("tiny", 4), ("tiny", 8), *(("flash", cap) for cap in (8, 12, 16, 24, 32, 80))]
+
+
+@sweep("model, cap", CAPS, quick=[("tiny", 4)])
+def test_the_allocations_match_the_plan_and_stay_under_the_cap(model, cap):
+    weights = full_size(model)
+    plan = make_plan(weights, Memory(cap * GB, 128 * GB), 32768)
+    assert plan.gpu_bytes <= cap * GB
+    assert plan.resident or plan.gpu_bytes > 0.999 * cap * GB
+    assert plan.resident == (cap >= {"tiny": 8, "flash": 80}[model])
+    with Allocations() as allocations:
+        engine = meta_engine(weights, plan)
+        allocations.peak = allocations.live
+        prefill(engine, plan.prefill_chunk, marks=range(20, 20 + MOST_MARKS))
+        for _ in engine.logits([0] * plan.prefill_chunk):
+            pass
+        engine.decoder.passes.step()
+    # The weights are on the meta device already, so loading them has allocated nothing.
+    loaded = [name for name in weights.running_tensors() if plan.resident or "experts" not in name]
+    peak = allocations.peak + sum(weights.tensors[name].nbytes for name in loaded)
+    planned = plan.gpu_bytes - footprint.RUNTIME_BYTES
+    assert planned - 0.8 * GB < peak < planned - 0.1 * GB  # the rest is for the allocator
+
+
+@sweep("model, cap", [("tiny", 4), ("tiny", 8), ("flash", 24), ("flash", 80)], quick=[("tiny", 4)])
+def test_a_decode_step_reads_nothing_back_and_repeats_its_launches_and_addresses(model, cap):
+    weights = full_size(model)
+    engine = meta_engine(weights, make_plan(weights, Memory(cap * GB, 128 * GB), 32768))
+    with pytest.raises((RuntimeError, NotImplementedError)):  # so any read by the host would fail this test
+        int(engine.decoder.passes.tokens[0])
+
+    def step_after(prompt_tokens):
+        prefill(engine, prompt_tokens)
+        with Trace() as trace:
+            engine.model.backend.launches = trace.launches
+            engine.decoder.passes.step()
+        engine.model.backend.launches = None
+        return trace
+
+    early = step_after(10)
+    late = step_after(5000)
+    assert early.arguments() == late.arguments()
+    assert not engine.model.needs_host
+    assert 7 < len(late.launches) / len(engine.model.layers) <= 12
+
+
+def test_gpu_memory_that_shrinks_after_planning_gives_a_smaller_plan():
+    weights = full_size("tiny")
+    shrunk = Memory(4 * GB, 128 * GB)
+    free = iter([Memory(8 * GB, 128 * GB), shrunk])
+    notices = []
+
+    def build(plan):
+        if plan.gpu_bytes > shrunk.gpu:
+            raise torch.OutOfMemoryError
+        return meta_engine(weights, plan)
+
+    engine = fit_engine(weights, build, lambda: next(free), 32768, notices.append)
+    assert len(engine.model.offload.caches[0].pool) == make_plan(weights, shrunk, 32768).cached_experts
+    assert "plan shrinks to 4.0 GB" in notices[0]

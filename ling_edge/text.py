@@ -1,16 +1,19 @@
+"""Decodes the small text files and piped input that are read whole."""
+
 from pathlib import Path
 
 from ling_edge.errors import LingEdgeError
 
 
 def decode_text(data: bytes, origin: str) -> str:
-    """UTF-8 with or without a byte order mark, and with any line endings."""
+    """Decodes UTF-8 with or without a byte order mark, and with any line endings."""
+    refusal = LingEdgeError(f"{origin} is not UTF-8 text. Save it as UTF-8.")
+    if b"\0" in data:  # UTF-16 without a mark is valid UTF-8
+        raise refusal
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:  # UTF-16 without a mark is valid UTF-8
-        raise LingEdgeError(f"{origin} is not UTF-8 text. Save it as UTF-8.")
+        raise refusal from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -21,7 +21,7 @@ def save_chat(path: Path, messages: Sequence[Message]) -> None:
 
 
 def load_chat(path: Path) -> tuple[list[Message], bool]:
-    """Also says whether the messages are all that the file holds."""
+    """Returns the messages, and whether they are all that the file holds."""
     if not path.is_file() or path.stat().st_size > _MOST_BYTES:
         raise LingEdgeError(f"{path} is not a file of up to 64 MiB. Name one that /save wrote.")
     try:

@@ -1,5 +1,8 @@
+"""Turns text into tokens and back, keeping role markers that someone typed apart from the template's own."""
+
 import re
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -16,10 +19,13 @@ _RESULT_TAGS = re.compile("<(?=/?tool_response>)")
 
 
 class Vocabulary:
+    """A vocabulary is a model's tokenizer, read from its tokenizer.json."""
+
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise LingEdgeError(f"{path} is missing. Copy the tokenizer from the model's release.")
         refuse_pointer(path)
+        self._path = path
         try:
             self.tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
@@ -32,24 +38,38 @@ class Vocabulary:
         self._special = {token.content: number for number, token in added.items() if token.special}
         spellings = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
         self._markers = re.compile(f"(?<!{_AS_TEXT})({spellings}|{_CUT})")
+        self._escaped_quotes = re.compile(rf"\\ud800(?={spellings})|(?<=<)\\ud801(?=/?tool_response>)")
+        if not self.encode("Hello"):
+            raise LingEdgeError(f"{path} turns text into no tokens. Copy the tokenizer from the model's release.")
 
     def quote(self, text: str) -> str:
         """Makes role markers inside a message stay text when the rendered conversation is encoded."""
         require_unicode(text)
-        return _RESULT_TAGS.sub(f"<{_CUT}", self._markers.sub(lambda match: _AS_TEXT + match[0], text))
+        marked = self._markers.sub(lambda match: _AS_TEXT + match[0], text)
+        return _RESULT_TAGS.sub(f"<{_CUT}", marked)
+
+    def restore_quotes(self, text: str) -> str:
+        """Brings back the marks of `quote` where a template escaped them, as printing a dict or ASCII JSON does."""
+        return self._escaped_quotes.sub(lambda match: chr(int(match[0].removeprefix("\\u"), 16)), text)
 
     def encode(self, text: str) -> list[int]:
         pieces = self._markers.split(text)
-        tokens = []
         plain = [require_unicode(piece.replace(_AS_TEXT, "")) for piece in pieces[::2]]
-        # Unlike `encode`, this lets other threads run meanwhile.
-        encodings = self.tokenizer.encode_batch_fast(plain, add_special_tokens=False)
-        for encoding, marker in zip(encodings, [*pieces[1::2], ""], strict=True):
-            tokens += encoding.ids + ([self._special[marker]] if marker in self._special else [])
+        markers = pieces[1::2]
+        try:
+            # Unlike `encode`, this lets other threads run meanwhile.
+            encodings = self.tokenizer.encode_batch_fast(plain, add_special_tokens=False)
+        except Exception as error:  # the library raises nothing narrower
+            raise LingEdgeError(f"{self._path} cannot encode text ({error}). Download it again.") from None
+        tokens = []
+        for encoding, marker in zip_longest(encodings, markers):
+            tokens += encoding.ids
+            if marker in self._special:
+                tokens.append(self._special[marker])
         return tokens
 
     def decode(self, tokens: Iterable[int]) -> Iterator[str]:
-        """A piece of text per token, empty while a character's bytes are incomplete."""
+        """Yields a piece of text for each token, which is empty while a character's bytes are incomplete."""
         stream = DecodeStream(skip_special_tokens=False)
         return (stream.step(self.tokenizer, token) or "" for token in tokens)
 

@@ -13,12 +13,12 @@ from ling_edge.quant.rounding.gptq import cost_factor, round_int4
 from ling_edge.quant.rounding.matrices import round_matrix
 
 SEARCHED = (ROTATED, INT4)  # the schemes that calibration improves
-_TRIM_EXPERTS = 16  # each leaves a hole the size of its Hessian, 26 MB in flash
+_TRIM_EXPERTS = 16  # each leaves a hole in the heap the size of its Hessian, 26 MB in flash
 _BATCH_WEIGHTS = {"cpu": 2**21, "cuda": 2**25}  # of down matrices; a GPU wants few, large launches
 
 
 class ExpertHessians(Protocol):
-    """Tells what an error in each of a layer's experts costs. Calibration supplies one."""
+    """This protocol tells what an error in each of a layer's experts costs. Calibration supplies one."""
 
     def hessians(self, expert: int, gate_up: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the Hessians of the expert's gate_up and down matrices."""
@@ -30,20 +30,24 @@ def round_experts(
     calibration: ExpertHessians | None = None,
     portable: bool = False,
 ) -> Iterator[tuple[Matrix, Matrix]]:
-    """From each expert's gate_up [2 W, D] and down [D, W], in order. The work is done on their device."""
+    """Rounds each expert's gate_up [2 W, D] and down [D, W], in order. The work is done on their device."""
     numbered = enumerate(experts)
     for first, (gate_up, down) in numbered:
         if scheme not in SEARCHED:
             yield round_matrix(gate_up, scheme, portable), round_matrix(down, scheme, portable)
             continue
-        more = (pair for _, pair in islice(numbered, _BATCH_WEIGHTS[down.device.type] // down.numel()))
-        gate_ups, downs = (torch.stack(side).float() for side in zip((gate_up, down), *more, strict=True))
-        factors = _factors(calibration, first, gate_ups, scheme) if calibration else (None, None)
-        rounded = [round_int4(w, scheme, f, not portable) for w, f in zip((gate_ups, downs), factors, strict=True)]
-        del gate_ups, downs, factors  # before the next batch is read
-        if calibration and first % _TRIM_EXPERTS < len(rounded[0]):
+        batch = [(gate_up, down)]
+        batch += (pair for _, pair in islice(numbered, _BATCH_WEIGHTS[down.device.type] // down.numel()))
+        gate_ups = torch.stack([pair[0] for pair in batch]).float()
+        downs = torch.stack([pair[1] for pair in batch]).float()
+        del batch
+        gate_up_factors, down_factors = _factors(calibration, first, gate_ups, scheme) if calibration else (None, None)
+        rounded_gate_ups = round_int4(gate_ups, scheme, gate_up_factors, signed=not portable)
+        rounded_downs = round_int4(downs, scheme, down_factors, signed=not portable)
+        del gate_ups, downs, gate_up_factors, down_factors  # before the next batch is read
+        if calibration and first % _TRIM_EXPERTS < len(rounded_downs):
             trim_heap()
-        yield from zip(*rounded, strict=True)
+        yield from zip(rounded_gate_ups, rounded_downs, strict=True)
 
 
 def _factors(calibration: ExpertHessians, first: int, gate_ups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Rounds matrices to int4 a group of columns at a time, each making up for the errors of those before it.
+"""GPTQ: rounds matrices to int4 a group of columns at a time, each making up for the errors of those before it.
 
 With a Hessian H of the inputs, an error E in the weights costs trace(E H E^T) in the outputs. Writing H as F F^T with F
 upper triangular turns that into a sum over the columns, each of which depends only on the columns up to itself.
@@ -15,7 +15,7 @@ _BLOCK = 128  # columns that take the earlier blocks' errors in one product
 
 
 def cost_factor(hessian: Tensor, scheme: Scheme) -> Tensor:
-    """F, in the basis that the scheme stores. `hessian` must be positive definite."""
+    """Returns F, in the basis that the scheme stores. `hessian` must be positive definite."""
     if scheme is ROTATED:
         hessian = hadamard(hadamard(hessian).T)
     factor = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1)
@@ -28,7 +28,9 @@ def round_int4(weights: Tensor, scheme: Scheme, factors: Tensor | None = None, s
     padded = torch.nn.functional.pad(weights.float(), (0, 0, 0, -rows % ROW_STEP))
     sizes = padded.abs().amax(2, keepdim=True).clamp_min(SMALLEST)
     padded /= sizes
-    columns = (hadamard(padded) if scheme is ROTATED else padded).mT.contiguous()
+    if scheme is ROTATED:
+        padded = hadamard(padded)
+    columns = padded.mT.contiguous()
     sizes = sizes.mT
     grid = RotatedGrid(columns, sizes) if scheme is ROTATED else SymmetricGrid(sizes, signed)
     codes, steps, zeros = _round_columns(columns, factors, grid)
@@ -37,7 +39,7 @@ def round_int4(weights: Tensor, scheme: Scheme, factors: Tensor | None = None, s
 
 
 def _round_columns(columns: Tensor, factors: Tensor | None, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes [B, columns, N], and steps and zeros [B, groups, N]. `columns` becomes the errors as it is rounded."""
+    """Returns codes [B, columns, N], and steps and zeros [B, groups, N]. It overwrites `columns` with the errors."""
     codes = torch.empty_like(columns, dtype=torch.uint8)
     steps = []
     zeros = []
@@ -45,16 +47,15 @@ def _round_columns(columns: Tensor, factors: Tensor | None, grid: Grid) -> tuple
         group = slice(start, start + grid.group)
         block = start - start % _BLOCK
         wanted = columns[:, group]
-        own = None
+        group_factor = None
         if factors is not None:
             if start == block:
                 earlier = factors[:, :block, block : block + _BLOCK].mT @ columns[:, :block]
-            owed = earlier[:, start - block : group.stop - block].baddbmm(
-                factors[:, block:start, group].mT, columns[:, block:start]
-            )
-            own = factors[:, group, group]
-            wanted = wanted.baddbmm(torch.linalg.inv_ex(own).inverse.mT, owed)
-        found = search(wanted, own, grid.candidates(wanted))
+            from_earlier_blocks = earlier[:, start - block : group.stop - block]
+            earlier_errors = from_earlier_blocks.baddbmm(factors[:, block:start, group].mT, columns[:, block:start])
+            group_factor = factors[:, group, group]
+            wanted = wanted.baddbmm(torch.linalg.inv_ex(group_factor).inverse.mT, earlier_errors)
+        found = search(wanted, group_factor, grid.candidates(wanted))
         codes[:, group] = found.codes
         if factors is not None:
             columns[:, group].addcmul_(found.zeros[:, None] - found.codes, found.steps[:, None])

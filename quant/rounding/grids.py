@@ -18,16 +18,21 @@ SMALLEST = 1e-30
 
 
 class Grid(Protocol):
+    """A grid proposes steps and zeros for each `group` columns, and encodes the chosen ones as scale metadata."""
+
     group: int
 
     def candidates(self, weights: Tensor) -> Candidates: ...
 
     def metadata(self, steps: Tensor, zeros: Tensor) -> list[Tensor]:
-        """From each group's choice [B, N, groups] to what `Matrix.pack` takes."""
+        """Turns each group's choice [B, N, groups] into what `Matrix.pack` takes."""
 
 
 class RotatedGrid:
-    """Of a byte's 256 grids, the 40 around the one that just spans the group come within 1% of the best."""
+    """This is the grid of int4-rotated, whose step and zero are stored in one byte for each group.
+
+    Of the byte's 256 values, the 40 around the one that just spans the group come within 1% of the best.
+    """
 
     group = HADAMARD
     _STEPS = 8
@@ -39,13 +44,13 @@ class RotatedGrid:
         widest = _spanning_step(groups.amin(2), groups.amax(2))
         self._factors = widest.amax(1, keepdim=True).clamp_min(SMALLEST) / (LEAST_STEP + _MOST)  # [B, 1, N]
         self._row_sizes = row_sizes
-        self._window = torch.arange(self._STEPS, device=weights.device)[:, None]
+        self._step_offsets = torch.arange(self._STEPS, device=weights.device)[:, None]
 
     def candidates(self, weights: Tensor) -> Candidates:
         low, high = weights.amin(1, keepdim=True), weights.amax(1, keepdim=True)
         spanning = _spanning_step(low, high).div_(self._factors).round_()
         first = spanning.sub_(self._STEPS_BELOW).clamp_(LEAST_STEP, LEAST_STEP + _MOST + 1 - self._STEPS)
-        steps = (first + self._window) * self._factors
+        steps = (first + self._step_offsets) * self._factors
         centred = _offsets(_MOST / 2 - (high + low) / 2 / steps)
         offsets = centred.sub_(self._ZEROS // 2).clamp_(0, _MOST + 1 - self._ZEROS)
         return Candidates(steps, rotated_zero(offsets), self._ZEROS, ZERO_STRIDE / ZERO_PARTS)
@@ -56,7 +61,7 @@ class RotatedGrid:
 
 
 def _spanning_step(low: Tensor, high: Tensor) -> Tensor:
-    """The least at which nothing is clipped. Zero cannot move all the way to either end of the codes."""
+    """Returns the least step at which nothing is clipped. Zero cannot move all the way to either end of the codes."""
     return torch.maximum((high - low) / _MOST, torch.maximum(high, -low) / _FARTHEST)
 
 
@@ -65,9 +70,10 @@ def _offsets(zeros: Tensor) -> Tensor:
 
 
 class SymmetricGrid:
-    """Codes run from -8 to 7, and each trial puts the group's extreme weight at some level near an end.
+    """This is the grid of symmetric int4, whose codes run from -8 to 7.
 
-    A signed scale can turn any extreme to the longer, negative side. Other engines may need positive ones.
+    Each trial puts the group's extreme weight at some level near an end. A signed scale can turn any extreme to the
+    longer, negative side. Other engines may need positive ones.
     """
 
     group = INT4.group

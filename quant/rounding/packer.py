@@ -18,13 +18,15 @@ _ROWS_AT_ONCE = 1024
 
 @dataclass(frozen=True)
 class Packer:
+    """A packer rounds and packs a checkpoint's weights as a recipe says."""
+
     checkpoint: Checkpoint
     recipe: Recipe
-    device: torch.device  # that searches for the experts' codes
+    device: torch.device  # where the experts' codes are searched for
     count: Callable[[int], None] = lambda size: None  # told of the bytes as they are made
 
     def pieces(self, stored: Stored, calibration: ExpertHessians | None = None) -> Iterator[Tensor]:
-        """Consecutive runs of the tensor, each made when it is asked for."""
+        """Yields consecutive runs of the tensor, each made when it is asked for."""
         for piece in self._pieces(stored, self.recipe.scheme(stored), calibration):
             yield piece
             self.count(piece.nbytes)
@@ -36,15 +38,18 @@ class Packer:
     def fill(self, tensor: Tensor, stored: Stored, calibration: ExpertHessians | None = None) -> Tensor:
         rest = tensor.view(-1)
         for piece in self.pieces(stored, calibration):
-            rest[: piece.numel()], rest = piece.flatten(), rest[piece.numel() :]
+            rest[: piece.numel()] = piece.flatten()
+            rest = rest[piece.numel() :]
         return tensor
 
     def _pieces(self, stored: Stored, scheme: Scheme | None, calibration: ExpertHessians | None) -> Iterator[Tensor]:
         if scheme is None or stored.kind is Kind.EXACT:
             # These parts need not fill whole tiles, so they are joined before they are packed.
             weights = self._joined(*stored.parts)
-            weights = stored.arrange(weights) if stored.arrange else weights
-            yield round_matrix(weights, scheme).tiles if scheme else weights.to(stored.on_disk(None)[0])
+            if stored.arrange:
+                weights = stored.arrange(weights)
+            dtype, _ = stored.on_disk(scheme)
+            yield round_matrix(weights, scheme).tiles if scheme else weights.to(dtype)
         elif stored.kind is Kind.DENSE:
             for name in stored.parts:
                 yield from self._tiles(name, scheme)

@@ -18,10 +18,10 @@ def round_fp8(weights: Tensor, by_row: bool) -> Matrix:
 
 
 def round_int4(weights: Tensor) -> Matrix:
-    """Its default for a bf16 model: each 128 weights' range in 15 steps, with a bf16 scale and shift."""
+    """Rounds as quanto does a bf16 model: the range of each 128 weights in 15 steps, with a bf16 scale and shift."""
     weights = weights.bfloat16().contiguous()
     scales, shifts = MaxOptimizer()(weights, qint4, axis=0, group_size=SHIFTED.group)
     scales = torch.maximum(scales, shifts.abs() / 4096).clamp_min(_TINY)  # a constant group would divide by zero
-    # The operator under `quantize_weight`, whose own result unpacks only through a C++ extension.
+    # This is the operator under `quantize_weight`, whose own result unpacks only through a C++ extension.
     codes = torch.ops.quanto.quantize_affine(weights, qint4.bits, 0, SHIFTED.group, scales, shifts)
     return Matrix.pack(SHIFTED, codes.view(weights.shape), scales.view(len(weights), -1), shifts.view(len(weights), -1))

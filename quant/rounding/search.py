@@ -18,7 +18,10 @@ _LARGEST_GROUP = 128
 
 
 class Candidates(NamedTuple):
-    """A weight is step * (code - zero). Each step is tried with its first zero and those that follow it."""
+    """Candidates are the grids to try, on which a weight is step * (code - zero).
+
+    Each step is tried with its first zero and those that follow it.
+    """
 
     steps: Tensor  # [B, S, N]
     first_zeros: Tensor  # [B, S, N]
@@ -27,6 +30,8 @@ class Candidates(NamedTuple):
 
 
 class Found(NamedTuple):
+    """This is the best grid for each row, with the row's codes on it."""
+
     codes: Tensor  # [B, G, N], whole numbers from 0 to 15
     steps: Tensor  # [B, N]
     zeros: Tensor  # [B, N]
@@ -39,14 +44,24 @@ def search(weights: Tensor, factor: Tensor | None, candidates: Candidates) -> Fo
     """
     if not weights.is_cpu:
         return search_in_torch(weights, factor, candidates)
-    found = Found(torch.empty(weights.shape), *torch.empty(2, len(weights), weights.shape[2]))
-    inputs = (tensor if tensor is None else tensor.contiguous() for tensor in (weights, factor, *candidates[:2]))
-    run_alone(_search(len(weights) * weights.shape[2] // ROW_STEP, *inputs, *candidates[2:], *found))
+    batch, _, rows = weights.shape
+    found = Found(torch.empty(weights.shape), torch.empty(batch, rows), torch.empty(batch, rows))
+    job = _search(
+        batch * rows // ROW_STEP,
+        weights.contiguous(),
+        None if factor is None else factor.contiguous(),
+        candidates.steps.contiguous(),
+        candidates.first_zeros.contiguous(),
+        candidates.zeros,
+        candidates.zero_stride,
+        *found,
+    )
+    run_alone(job)
     return found
 
 
 def search_in_torch(weights: Tensor, factor: Tensor | None, candidates: Candidates) -> Found:
-    """The kernel's twin, and what a GPU runs."""
+    """Does what the CPU kernel does in plain torch. A GPU runs this."""
     batch, group, rows = weights.shape
     more = candidates.zero_stride * torch.arange(candidates.zeros, device=weights.device)[:, None]
     zeros = (candidates.first_zeros[:, :, None] + more).flatten(1, 2)  # [B, S Z, N]
@@ -55,14 +70,18 @@ def search_in_torch(weights: Tensor, factor: Tensor | None, candidates: Candidat
     costs = torch.zeros_like(steps)
     codes = torch.empty_like(errors, dtype=torch.uint8)
     for column in range(group):
-        wanted = original = weights[:, column, None]
+        original = weights[:, column, None]
+        wanted = original
         if factor is not None and column:
             pulls = factor[:, None, :column, column] / factor[:, None, None, column, column]
             wanted = original + (pulls @ errors[:, :column].flatten(2)).view_as(steps)
-        codes[:, column] = code = torch.addcdiv(zeros, wanted, steps).round_().clamp_(0, 15)
+        code = torch.addcdiv(zeros, wanted, steps).round_().clamp_(0, 15)
+        codes[:, column] = code
         value = code.sub_(zeros).mul_(steps)
         torch.sub(original, value, out=errors[:, column])
-        miss = value.sub_(wanted) if factor is None else value.sub_(wanted).mul_(factor[:, None, None, column, column])
+        miss = value.sub_(wanted)
+        if factor is not None:
+            miss.mul_(factor[:, None, None, column, column])
         costs.addcmul_(miss, miss)
     best = costs.argmin(1, keepdim=True)
     chosen = codes.gather(2, best[:, None].expand(batch, group, 1, rows))[:, :, 0]

@@ -1,4 +1,4 @@
-"""Rounding with error feedback, from the search kernel up to a layer of experts."""
+"""GPTQ, from the search kernel up to a layer of experts."""
 
 import math
 
@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from ling_edge.format.schemes import INT4, ROTATED
 from ling_edge.kernels.reference import activate
 from ling_edge.quant.calibration.hessians import CalibrationInputs
-from ling_edge.quant.rounding import gptq
 from ling_edge.quant.rounding.experts import round_experts
 from ling_edge.quant.rounding.gptq import cost_factor, round_int4
+from ling_edge.quant.rounding.grids import RotatedGrid, SymmetricGrid
 from ling_edge.quant.rounding.search import Candidates, search, search_in_torch
 from tests.support.backends import ON_GPU
 
@@ -30,29 +30,41 @@ def hessian(columns):
     return x.T @ x / len(x) + 1e-3 * torch.eye(columns)
 
 
-@given(st.sampled_from([16, 32]), st.integers(1, 4), st.booleans(), st.integers(0, 2**31))
-def test_the_search_kernel_matches_its_twin(group, zeros, with_feedback, seed):
-    torch.manual_seed(seed)
-    weights = torch.randn(2, group, 128)
-    factor = torch.stack([cost_factor(hessian(group), INT4) for _ in weights]) if with_feedback else None
-    candidates = Candidates(0.2 + torch.rand(2, 3, 128) / 4, 6 + torch.rand(2, 3, 128), zeros, 0.375)
+def assert_twins_agree(weights, factor, candidates):
     ours = search(weights, factor, candidates)
     twin = search_in_torch(weights, factor, candidates)
     same = (ours.codes == twin.codes).all(1) & (ours.steps == twin.steps) & torch.isclose(ours.zeros, twin.zeros)
     assert same.float().mean() > 0.99  # a value that lies between two codes may go either way
 
 
-def test_feedback_equals_rounding_one_column_at_a_time_and_solving_for_the_rest(monkeypatch):
+@given(st.sampled_from([16, 32]), st.integers(1, 4), st.booleans(), st.integers(0, 2**31))
+def test_the_search_kernel_matches_its_twin(group, zeros, with_feedback, seed):
+    torch.manual_seed(seed)
+    weights = torch.randn(2, group, 128)
+    factor = torch.stack([cost_factor(hessian(group), INT4) for _ in weights]) if with_feedback else None
+    candidates = Candidates(0.2 + torch.rand(2, 3, 128) / 4, 6 + torch.rand(2, 3, 128), zeros, 0.375)
+    assert_twins_agree(weights, factor, candidates)
+
+
+@searched
+def test_the_search_kernel_matches_its_twin_on_each_schemes_grids(scheme):
+    weights = 2 * torch.rand(1, 128, 256) - 1
+    row_sizes = torch.ones(1, 1, 256)
+    grid = RotatedGrid(weights, row_sizes) if scheme is ROTATED else SymmetricGrid(row_sizes, signed=True)
+    group = weights[:, : grid.group]
+    assert_twins_agree(group, cost_factor(hessian(grid.group), INT4)[None], grid.candidates(group))
+
+
+def test_feedback_equals_rounding_one_column_at_a_time_and_solving_for_the_rest():
     """The textbook form: after each column, the others move to where they best make up for its error."""
-    monkeypatch.setattr(gptq, "_BLOCK", 64)
-    weights = torch.randn(64, 256)
-    moments = hessian(256)
+    weights = torch.randn(64, 384)
+    moments = hessian(384)
     (matrix,) = round_int4(weights[None], INT4, cost_factor(moments, INT4)[None])
     steps = matrix.metadata()[0].double().repeat_interleave(32, dim=1)
     moving = weights.double()
     inverse = moments.double().inverse()
     codes = []
-    for column in range(256):
+    for column in range(384):
         codes.append((moving[:, column] / steps[:, column]).round().clamp(-8, 7))
         pull = inverse[column] / inverse[column, column]
         moving -= torch.outer(moving[:, column] - codes[-1] * steps[:, column], pull)
@@ -61,20 +73,19 @@ def test_feedback_equals_rounding_one_column_at_a_time_and_solving_for_the_rest(
 
 
 @searched
-@pytest.mark.parametrize("searcher", [search, search_in_torch])
-def test_feedback_lowers_the_error_of_the_outputs(scheme, searcher, monkeypatch):
-    monkeypatch.setattr(gptq, "search", searcher)
+def test_feedback_lowers_the_error_of_the_outputs(scheme):
     weights = torch.randn(1, 100, 128, device=DEVICE)
     moments = hessian(128).to(DEVICE)
-    misses = (
-        round_int4(weights, scheme, f)[0].dequantize() - weights[0] for f in (None, cost_factor(moments, scheme)[None])
-    )
-    plain, fed_back = (((miss @ moments) * miss).sum() for miss in misses)
-    assert fed_back < 0.35 * plain
+
+    def cost(factors):
+        miss = round_int4(weights, scheme, factors)[0].dequantize() - weights[0]
+        return ((miss @ moments) * miss).sum()
+
+    assert cost(cost_factor(moments, scheme)[None]) < 0.35 * cost(None)
 
 
 def layer_errors(counts, loud=1.0):
-    """Each expert's error on new tokens, calibrated on `counts` tokens, over its error without calibration."""
+    """Returns each expert's error on new tokens, calibrated on `counts` tokens, over its error without calibration."""
     experts = [(torch.randn(256, 128) / 4, torch.randn(128, 128)) for _ in counts]
     x, mixing = correlated(sum(counts), 128)
     x[-1] *= loud
@@ -83,22 +94,22 @@ def layer_errors(counts, loud=1.0):
     assert calibration_inputs.counts == list(counts)
     new, _ = correlated(2000, 128, mixing)
 
-    def error(expert, rounded):
-        outputs = (
-            activate(new @ gate_up.T, math.inf) @ down.T
-            for gate_up, down in (expert, [m.dequantize() for m in rounded])
-        )
-        return float(torch.sub(*outputs).square().sum())
+    def output(gate_up, down):
+        return activate(new @ gate_up.T, math.inf) @ down.T
 
-    metadata = zip(
-        experts, round_experts(experts, ROTATED, calibration_inputs), round_experts(experts, ROTATED), strict=True
-    )
-    return [error(expert, calibrated) / error(expert, fast) for expert, calibrated, fast in metadata]
+    def error(expert, rounded):
+        miss = output(*expert) - output(*(matrix.dequantize() for matrix in rounded))
+        return float(miss.square().sum())
+
+    calibrated = map(error, experts, round_experts(experts, ROTATED, calibration_inputs))
+    fast = map(error, experts, round_experts(experts, ROTATED))
+    return [ours / baseline for ours, baseline in zip(calibrated, fast, strict=True)]
 
 
 def test_experts_with_few_tokens_or_none_still_gain_from_their_layers():
     none, one, few, many = layer_errors([0, 1, 10, 5000])
-    assert max(none, one, few) < 0.8 and many < min(none, one, few)
+    assert max(none, one, few) < 0.8
+    assert many < min(none, one, few)
 
 
 def test_one_loud_token_does_not_drown_the_rest():
@@ -112,10 +123,15 @@ def test_one_loud_token_does_not_drown_the_rest():
     st.sampled_from([0, 1e-20, 1, 1e6]),
     st.sampled_from(["alike", "one column", "dead"]),
 )
-def test_degenerate_traffic_gives_sound_weights(scheme, tokens, size, kind):
+def test_degenerate_calibration_inputs_give_sound_weights(scheme, tokens, size, kind):
     torch.manual_seed(tokens)
-    x = size * torch.randn(1, 128).repeat(tokens, 1) * (torch.arange(128) == 5 if kind == "one column" else 1)
-    experts = [(torch.randn(256, 128) * (kind != "dead"), torch.randn(128, 128)) for _ in range(2)]
+    x = size * torch.randn(1, 128).repeat(tokens, 1)
+    experts = [(torch.randn(256, 128), torch.randn(128, 128)) for _ in range(2)]
+    if kind == "one column":
+        x[:, torch.arange(128) != 5] = 0
+    if kind == "dead":
+        for gate_up, _ in experts:
+            gate_up.zero_()
     calibration_inputs = CalibrationInputs(
         x, torch.zeros(tokens, 1, dtype=torch.int32), torch.rand(tokens, 1), 2, math.inf
     )

@@ -1,3 +1,5 @@
+"""`ling-edge eval` measures quantized models against their reference."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +22,7 @@ def evaluate(
     models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Folders or hub ids, shown side by side.")],
     reference: Annotated[str, typer.Option(metavar="SOURCE", help="The checkpoint that they were made from.")],
     text: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="UTF-8 text, or .jsonl conversations, instead of the default.")
+        Path | None, typer.Option(metavar="FILE", help="Text, or a data set as JSON or JSON Lines. It may be gzipped.")
     ] = None,
     max_tokens: Annotated[int | None, tokens_option(2, help="Use only the start of the text's domains.")] = None,
     noise_floor: Annotated[bool, typer.Option(help="Also run the reference in bf16, to show its own error.")] = True,
@@ -43,7 +45,7 @@ def evaluate(
     from ling_edge.runtime.devices import check_device
 
     check_device(device)
-    content = Text.read(text)
+    content = Text.read(text, notify)
     with Bars() as progress:
         source = locate(reference)
         folders = [runnable_folder(model, device.value, notify, progress) for model in models]

@@ -19,27 +19,31 @@ def multiplied_in_float32(operand: Tensor) -> bool:
 
 
 def widened(operand: Tensor) -> Tensor:
+    """Returns the operand in float32, laid out for oneDNN where that is the faster library."""
     return operand.float().to_mkldnn() if _ONEDNN and not operand.is_mkldnn else operand.float()
 
 
 class FastCpuMatmul(TorchFunctionMode):
-    """Changes which routine multiplies, and so only the order of float32 sums.
+    """This mode changes which routine multiplies on the CPU, and so only the order of float32 sums.
 
     Without instructions for bfloat16, torch's products in it are many times slower than in float32. Those instructions
     sum in float32 and round the result, so doing that by hand is the same arithmetic.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func is F.linear and multiplied_in_float32(args[0]):
-            return func(widened(args[0]), widened(args[1])).to_dense().to(args[0].dtype)  # Ling has no biases
+            x, weight = args[:2]  # Ling has no biases
+            return func(widened(x), widened(weight)).to_dense().to(x.dtype)
         if func is F.scaled_dot_product_attention and multiplied_in_float32(args[0]):
-            return func(*(operand.float() for operand in args), **kwargs).to(args[0].dtype)
-        return func(*args, **kwargs or {})
+            operands = [operand.float() for operand in args]
+            return func(*operands, **kwargs).to(args[0].dtype)
+        return func(*args, **kwargs)
 
 
 @contextmanager
 def reduced_precision_matmul() -> Iterator[None]:
-    """Operands may be rounded to tf32 or bfloat16, and sums stay in float32: tensor cores, or oneDNN on a CPU."""
+    """Lets tensor cores and oneDNN round operands to tf32 or bfloat16. Sums stay in float32."""
     gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = gpu.fp32_precision, cpu.fp32_precision
     gpu.fp32_precision = "tf32"

@@ -1,6 +1,6 @@
 """What calibration learns about an expert: the second moments of its inputs, shrunk as far as its tokens are few.
 
-Error feedback overfits narrow statistics. The constants here were chosen on held-out text, with Granite's experts.
+GPTQ overfits narrow statistics. The constants here were chosen on held-out text, with Granite's experts.
 """
 
 from functools import cached_property
@@ -22,12 +22,14 @@ _LOUDEST = 2  # times the mean token
 
 
 class Hessians(NamedTuple):
+    """These are the Hessians of one expert's two matrices."""
+
     gate_up: Tensor
     down: Tensor
 
 
 class CalibrationInputs:
-    """The tokens that entered one layer's routed experts."""
+    """Calibration inputs are the tokens that entered one layer's routed experts, with their routes."""
 
     def __init__(self, inputs: Tensor, experts: Tensor, weights: Tensor, expert_count: int, limit: float) -> None:
         """`inputs` is [T, D], after the norm. `experts` and `weights` are [T, R], and `limit` the SwiGLU clamp."""
@@ -39,9 +41,10 @@ class CalibrationInputs:
 
     @reduced_precision_matmul()
     def hessians(self, expert: int, gate_up: Tensor) -> Hessians:
-        """Both are positive definite, with any number of tokens. With none, they are the layer's and the identity."""
+        """Returns two positive definite matrices. With no tokens, they are the whole layer's and the identity."""
         routes = self._routes[expert]
-        width, hidden = (len(gate_up) // 2, gate_up.shape[1])
+        width = len(gate_up) // 2
+        hidden = gate_up.shape[1]
         count = min(len(routes), TOKENS_PER_EXPERT)
         routes = routes[torch.arange(count, device=routes.device) * len(routes) // max(count, 1)]
         x = self._inputs[routes // self._weights.shape[1]].float()
@@ -50,13 +53,14 @@ class CalibrationInputs:
         # A few tokens, such as a sequence's first, can be thousands of times louder than the rest and would drown them.
         loudness = activated.norm(dim=1, keepdim=True).clamp_min(1e-30)
         activated *= (_LOUDEST * loudness.mean() / loudness).clamp_max(1)
-        own = count / (count + _PRIOR_TOKENS * hidden)
-        weighted = x.mul_(weights * (own / weights.square().sum().clamp_min(1e-30)).sqrt())
-        first = torch.addmm(self._layer_moments, weighted.T, weighted, beta=1 - own)
-        trust = _DOWN_TRUST * count / (count + _PRIOR_TOKENS * width)
+        own_weight = count / (count + _PRIOR_TOKENS * hidden)
+        weighted = x.mul_(weights * (own_weight / weights.square().sum().clamp_min(1e-30)).sqrt())
+        gate_up_moments = torch.addmm(self._layer_moments, weighted.T, weighted, beta=1 - own_weight)
+        down_damping = _DOWN_DAMPING * (width / (count + 1)) ** 0.5
+        down_trust = _DOWN_TRUST * count / (count + _PRIOR_TOKENS * width)
         return Hessians(
-            _shrunk(first, _GATE_UP_TRUST, _GATE_UP_DAMPING),
-            _shrunk(activated.T @ activated, trust, _DOWN_DAMPING * (width / (count + 1)) ** 0.5),
+            _shrunk(gate_up_moments, _GATE_UP_TRUST, _GATE_UP_DAMPING),
+            _shrunk(activated.T @ activated, down_trust, down_damping),
         )
 
     @cached_property

@@ -1,5 +1,6 @@
 """Runs text through a model that is still being quantized, one layer in memory at a time, on the kernels of `chat`."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -20,20 +21,33 @@ _CHUNK = 4096  # tokens
 
 
 class HiddenStates(NamedTuple):
+    """These are the hidden states of several sequences, laid end to end, between two blocks of the model."""
+
     x: Tensor  # [T, D], on the host, which spares a small GPU gigabytes
     lengths: list[int]  # of its sequences
 
     @classmethod
     def embed(cls, checkpoint: Checkpoint, sequences: list[list[int]]) -> "HiddenStates":
         tokens = [token for sequence in sequences for token in sequence]
-        return cls(checkpoint.weights("model.word_embeddings.weight")[tokens].float(), list(map(len, sequences)))
+        embedding = checkpoint.weights("model.word_embeddings.weight")
+        return cls(embedding[tokens].float(), list(map(len, sequences)))
 
     def copy(self) -> "HiddenStates":
         return HiddenStates(self.x.clone(), self.lengths)
 
+    def attend(self, attention: Callable[[Tensor, State, bool], Tensor], state: State, device: torch.device) -> None:
+        """Passes each sequence through an attention block from a fresh state, and keeps the results in place."""
+        for sequence in self.x.split(self.lengths):
+            state.reset()
+            state.reserve(len(sequence))
+            sequence.copy_(attention(sequence.to(device), state, True))
+
 
 class Layer:
-    """Packed and on the backend. Its routed experts are only room until `round_experts`. Streams change in place."""
+    """A layer is one decoder layer, packed and loaded on the backend. Its methods change hidden states in place.
+
+    Its routed experts are uninitialized memory until `round_experts` is called.
+    """
 
     def __init__(self, packer: Packer, backend: Backend, index: int) -> None:
         architecture = packer.checkpoint.architecture
@@ -46,15 +60,13 @@ class Layer:
         self.tensors = weights.tensors
         self.experts = next((stored for stored in contents if stored.kind is Kind.EXPERTS), None)
         for stored in contents:
-            tensor = packer.empty(stored)
-            self.tensors[stored.name] = tensor if stored is self.experts else packer.fill(tensor, stored)
+            self.tensors[stored.name] = packer.empty(stored)
+            if stored is not self.experts:
+                packer.fill(self.tensors[stored.name], stored)
         self._attention, self._feed_forward = build_layer(weights, backend, index)
 
     def attend(self, hidden_states: HiddenStates) -> None:
-        for sequence in hidden_states.x.split(hidden_states.lengths):
-            self._state.reset()
-            self._state.reserve(len(sequence))
-            sequence.copy_(self._attention(sequence.to(self._backend.device), self._state, True))
+        hidden_states.attend(self._attention, self._state, self._backend.device)
         if not all(extreme.isfinite() for extreme in hidden_states.x.aminmax()):
             raise LingEdgeError(
                 f"The activations overflow by layer {self._index}, so the checkpoint is damaged. Download it again."
@@ -69,7 +81,8 @@ class Layer:
         weights = []
         inputs = torch.empty(hidden_states.x.shape, dtype=torch.bfloat16, device=device)
         for chunk, normed in zip(hidden_states.x.split(_CHUNK), inputs.split(_CHUNK), strict=True):
-            routes = self._backend.route(x := chunk.to(device), block.norm, router, bank)
+            x = chunk.to(device)
+            routes = self._backend.route(x, block.norm, router, bank)
             normed.copy_(rms_norm(x, block.norm))
             experts.append(routes.experts)
             weights.append(routes.weights)

@@ -15,10 +15,10 @@ from ling_edge.disk_space import require_space
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.manifest import Manifest
-from ling_edge.progress import Notify, Progress, no_notices, no_progress
+from ling_edge.progress import Notify, Progress, no_notices, no_progress, single_step
 from ling_edge.quant.evaluation.passages import SEQUENCE_TOKENS, Text, cut_passages
 from ling_edge.quant.evaluation.reference import Tracing
-from ling_edge.quant.evaluation.reference_run import ReferenceRun, batches, reference_device, was_streamed
+from ling_edge.quant.evaluation.reference_run import BATCH_TOKENS, ReferenceRun, batches, reference_device, was_streamed
 from ling_edge.quant.evaluation.report import ModelReport, Report, Tally, weight_bytes
 from ling_edge.quant.evaluation.trace import Scores, trace_model
 from ling_edge.quant.sources.checkpoint import Checkpoint
@@ -34,7 +34,7 @@ _SAME_IN_BOTH = ("vocabulary", "hidden", "layers", "dense_layers", "experts", "e
 
 @dataclass
 class _Subject:
-    """A model under test. Its weights are in memory only while it runs."""
+    """A subject is a model under test. Its weights are in memory only while it runs."""
 
     name: str
     path: Path
@@ -50,20 +50,23 @@ def evaluate(
     max_tokens: int | None = None,
     noise_floor: bool = True,
     device: str = "auto",
+    batch_tokens: int = BATCH_TOKENS,
     notify: Notify = no_notices,
     progress: Progress = no_progress,
 ) -> Report:
-    """`models` are model folders. Without `text`, the default one is read."""
+    """Measures each of the model folders against `source`. Without `text`, it reads the default one."""
     check_device(device)
     text = text or Text.read()
-    subjects = _subjects(models, source, device)
-    notify, floors = functools.cache(notify), []  # say each thing once
+    subjects = _subjects(models, source, device, notify, progress)
+    notify = functools.cache(notify)  # each batch would repeat the same notices
+    floors = []
     with _opened(source, notify, progress) as checkpoint:
         architecture = checkpoint.architecture
         files = ChatFiles(checkpoint.folder, checkpoint.config)
-        passages = cut_passages(text, files, architecture.context, max_tokens)
+        with single_step(progress, "Tokenizing the text"):
+            passages = cut_passages(text, files, architecture.context, max_tokens)
         place = reference_device(device)
-        for batch in batches(passages):
+        for batch in batches(passages, batch_tokens):
             reference_run = ReferenceRun(checkpoint, source.revision, place, batch, progress)
             reference_run.prepare(noise_floor)
             for subject in subjects:
@@ -79,26 +82,31 @@ def evaluate(
 
 
 def short_report(model: Path, source: Source, device: str, notify: Notify, progress: Progress) -> Report:
-    """The start of each domain of the default text, with no noise floor."""
+    """Measures a model on the start of each domain of the default text, with no noise floor."""
     return evaluate(
         [model], source, max_tokens=SHORT_TOKENS, noise_floor=False, device=device, notify=notify, progress=progress
     )
 
 
 class ReferenceCompanion:
-    """Takes the reference through the layers beside a conversion, over the texts of the short report and of `eval`."""
+    """A companion runs the reference beside a conversion, so that streamed shards need not be fetched again.
+
+    It covers the texts of the short report and of `eval`.
+    """
 
     def __init__(
         self, checkpoint: Checkpoint, files: ChatFiles, revision: str, device: str, progress: Progress
     ) -> None:
         self._reference_runs = list[ReferenceRun]()
         self._tracings = list[Tracing]()
-        for most, dtypes in ((SHORT_TOKENS, [torch.float32]), (None, [torch.float32, torch.bfloat16])):
-            for batch in batches(cut_passages(Text.read(), files, checkpoint.architecture.context, most)):
-                self._reference_runs.append(
-                    ReferenceRun(checkpoint, revision, reference_device(device), batch, progress)
-                )
-                self._tracings += map(self._reference_runs[-1].begin, dtypes)
+        text = Text.read()
+        place = reference_device(device)
+        dtypes_by_limit = {SHORT_TOKENS: [torch.float32], None: [torch.float32, torch.bfloat16]}
+        for max_tokens, dtypes in dtypes_by_limit.items():
+            for batch in batches(cut_passages(text, files, checkpoint.architecture.context, max_tokens)):
+                reference_run = ReferenceRun(checkpoint, revision, place, batch, progress)
+                self._reference_runs.append(reference_run)
+                self._tracings += [reference_run.begin(dtype) for dtype in dtypes]
         self.tensors = {
             f"reference.{number}.{name}": tensor
             for number, tracing in enumerate(self._tracings)
@@ -128,7 +136,9 @@ def _opened(source: Source, notify: Notify, progress: Progress) -> Iterator[Chec
         yield checkpoint
 
 
-def _subjects(models: Sequence[Path], source: Source, device: str) -> list[_Subject]:
+def _subjects(
+    models: Sequence[Path], source: Source, device: str, notify: Notify, progress: Progress
+) -> list[_Subject]:
     """Every model is checked before the long work begins."""
     subjects = []
     seen = Counter[str]()
@@ -143,21 +153,23 @@ def _subjects(models: Sequence[Path], source: Source, device: str) -> list[_Subj
                     f"{source.label} is a different model ({size}: {getattr(theirs, size)}, against "
                     f"{getattr(ours, size)}). Give the checkpoint that {name} was made from, {folder.manifest.source}."
                 )
+        folder.verify(notify, progress)
         seen[name] += 1
-        subjects.append(_Subject(name if seen[name] == 1 else f"{name} ({seen[name]})", folder.path, device))
+        if seen[name] > 1:
+            name = f"{name} ({seen[name]})"
+        subjects.append(_Subject(name, folder.path, device))
     return subjects
 
 
 def _run(subject: _Subject, reference_run: ReferenceRun, notify: Notify, progress: Progress) -> Scores:
     folder = ModelFolder(subject.path)
-    limits = Limits(
-        min(SEQUENCE_TOKENS, folder.architecture.context), spared_gpu_bytes=_SCORING_GPU_BYTES, drafts=False
-    )
+    context = min(SEQUENCE_TOKENS, folder.architecture.context)
+    limits = Limits(context, spared_gpu_bytes=_SCORING_GPU_BYTES, drafts=False)
     model = start_engine(folder, subject.device, limits, notify, progress).model
     if subject.device == "auto":
         subject.device = model.backend.device.type
     trace = trace_model(model, reference_run.inputs, "Running the quantized model", progress)
-    # The layers go before the reference's head comes.
+    # The model's layers are freed before the reference's head is loaded.
     backend = model.backend
     head = model.head
     norm = model.norm

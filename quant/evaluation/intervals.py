@@ -19,12 +19,17 @@ Labels = NDArray[np.int64]
 
 
 class Estimate(NamedTuple):
+    """An estimate is a figure with its confidence interval."""
+
     value: float
     interval: tuple[float, float] | None = None  # None when there was only one sequence
 
     def map(self, increasing: Callable[[float], float]) -> "Estimate":
-        ends = self.interval and (float(increasing(self.interval[0])), float(increasing(self.interval[1])))
-        return Estimate(float(increasing(self.value)), ends)
+        value = float(increasing(self.value))
+        if self.interval is None:
+            return Estimate(value)
+        low, high = self.interval
+        return Estimate(value, (float(increasing(low)), float(increasing(high))))
 
     def clip(self, low: float, high: float = np.inf) -> "Estimate":
         return self.map(lambda value: min(max(value, low), high))
@@ -32,14 +37,15 @@ class Estimate(NamedTuple):
 
 @functools.cache
 def student_t(freedom: int) -> float:
-    """The two-sided critical value. With t = sqrt(freedom) tan(angle), the density is cos(angle) ** (freedom - 1)."""
+    """Returns the two-sided critical value."""
+    # With t = sqrt(freedom) tan(angle), the density is cos(angle) ** (freedom - 1).
     edges = np.linspace(0, min(np.pi / 2, 10 / np.sqrt(freedom)), 20_001)
     mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
     return float(np.sqrt(freedom) * np.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:])))
 
 
 def ratio(above: Values, below: Values, sequences: Labels, positive: bool = False) -> Estimate:
-    """sum(above) / sum(below), given each token's two values and the number of its sequence.
+    """Estimates sum(above) / sum(below), given each token's two values and the number of its sequence.
 
     A `positive` figure, such as KL, is skewed, so its interval is found for its logarithm.
     """
@@ -52,17 +58,20 @@ def ratio(above: Values, below: Values, sequences: Labels, positive: bool = Fals
         return Estimate(value)
     left_out = (tops.sum() - tops) / others
     logarithmic = positive and (left_out > 0).all()
-    reach = student_t(count - 1) * math.sqrt((count - 1) * (np.log(left_out) if logarithmic else left_out).var())
+    if logarithmic:
+        left_out = np.log(left_out)
+    reach = student_t(count - 1) * math.sqrt((count - 1) * left_out.var())
     if logarithmic:
         return Estimate(value, (value * math.exp(-reach), value * math.exp(reach)))
-    return Estimate(value, (value - reach, value + reach)).clip(0 if positive else -np.inf)
+    estimate = Estimate(value, (value - reach, value + reach))
+    return estimate.clip(0) if positive else estimate
 
 
 def mean(values: Values, sequences: Labels, positive: bool = False) -> Estimate:
     return ratio(values, np.ones_like(values), sequences, positive)
 
 
-def quantile(values: Values, sequences: Labels, share: float) -> Estimate:
-    """Woodruff's interval: that of the share of tokens below the quantile, which is a mean, read back as values."""
-    below = mean((values <= np.quantile(values, share)).astype(np.float64), sequences)
-    return below.map(lambda level: float(np.quantile(values, np.clip(level - below.value + share, 0, 1))))
+def quantile(values: Values, sequences: Labels, fraction: float) -> Estimate:
+    """Uses Woodruff's method: the fraction of tokens below the quantile is a mean, whose interval maps to values."""
+    below = mean((values <= np.quantile(values, fraction)).astype(np.float64), sequences)
+    return below.map(lambda level: float(np.quantile(values, np.clip(level - below.value + fraction, 0, 1))))

@@ -1,58 +1,99 @@
 """The text that a model is measured on, and the sequences that it is cut into."""
 
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from ling_edge.chat.files import ChatFiles
 from ling_edge.errors import LingEdgeError
-from ling_edge.quant.calibration.corpus import Document, encode_documents, read_documents, read_domains
+from ling_edge.progress import Notify, no_notices
+from ling_edge.quant.calibration.corpus import read_documents, read_domains, without_gz
+from ling_edge.quant.calibration.documents import Document, SkippedRows, encode_documents
 
 DEFAULT_FOLDER = Path(__file__).parent / "texts"
 SEQUENCE_TOKENS = 512
 
 
-class Text(NamedTuple):
+@dataclass(frozen=True)
+class Text:
+    """A text is the documents to score, by domain. A user's file is one domain, read only as far as it is used."""
+
     name: str  # "default", or the name of the user's file
-    domains: dict[str, list[Document]]
+    domains: Mapping[str, Iterable[Document]]
+    skipped: SkippedRows = field(default_factory=SkippedRows)
 
     @classmethod
-    def read(cls, path: Path | None = None) -> "Text":
+    def read(cls, path: Path | None = None, notify: Notify = no_notices) -> "Text":
+        """`notify` is told of skipped rows when the text has been cut into passages."""
         if path is None:
             return cls("default", read_domains(DEFAULT_FOLDER))
-        return cls(path.name, {path.stem: read_documents(path)})
+        skipped = SkippedRows(notify)
+        return cls(path.name, {without_gz(path).stem: _FileDocuments(path, skipped)}, skipped)
+
+
+class _FileDocuments:
+    """Reads the first document at once, so that a file of the wrong kind is refused before any download."""
+
+    def __init__(self, path: Path, skipped: SkippedRows) -> None:
+        self._path = path
+        documents = read_documents(path, skipped)
+        self._begun: Iterator[Document] | None = chain([next(documents)], documents)  # a pipe opens only once
+
+    def __iter__(self) -> Iterator[Document]:
+        documents = self._begun or read_documents(self._path, SkippedRows())
+        self._begun = None
+        return documents
 
 
 class Passage(NamedTuple):
-    """One sequence, read from a fresh state. Each input is followed by its target."""
+    """A passage is one sequence, read from a fresh state. Each input is followed by its target."""
 
     domain: str
-    tokens: list[int]
+    tokens: Sequence[int]
 
     @property
     def inputs(self) -> list[int]:
-        return self.tokens[:-1]
+        return list(self.tokens[:-1])
 
     @property
     def targets(self) -> list[int]:
-        return self.tokens[1:]
+        return list(self.tokens[1:])
 
 
 def cut_passages(text: Text, files: ChatFiles, context: int, max_tokens: int | None = None) -> list[Passage]:
     """`max_tokens` is shared evenly among the domains, and what a short one cannot use goes to the others."""
-    names = list(text.domains)[: None if max_tokens is None else max_tokens // 2]  # a prediction takes two tokens
-    encoded = {name: encode_documents(text.domains[name], files, max_tokens) for name in names}
-    shares = {name: sum(map(len, documents)) for name, documents in encoded.items()}
+    names = list(text.domains)
     if max_tokens is not None:
-        for place, name in enumerate(sorted(names, key=shares.__getitem__)):
-            shares[name] = min(shares[name], max_tokens // (len(names) - place))
-            max_tokens -= shares[name]
+        names = names[: max_tokens // 2]  # a prediction takes two tokens
+    encoded = {}
+    for name in names:
+        documents = encode_documents(text.domains[name], files, text.skipped, max_tokens)
+        encoded[name] = [array("i", tokens) for _, tokens in documents]  # a list of ints takes nine times the memory
+    quotas = {name: sum(map(len, documents)) for name, documents in encoded.items()}
+    if max_tokens is not None:
+        for place, name in enumerate(sorted(names, key=quotas.__getitem__)):
+            quotas[name] = min(quotas[name], max_tokens // (len(names) - place))
+            max_tokens -= quotas[name]
     length = min(SEQUENCE_TOKENS, context)
     passages = []
-    for name, left in shares.items():
-        for document in encoded[name]:
+    for name, left in quotas.items():
+        for document in _emptying(encoded[name]):
             kept = document[:left]
             passages += [Passage(name, kept[start : start + length + 1]) for start in range(0, len(kept) - 1, length)]
             left -= len(kept)
+    if not passages and text.skipped.count:
+        raise LingEdgeError(f"{text.name} has no usable row of two tokens or more. {text.skipped}")
     if not passages:
         raise LingEdgeError("The text has fewer than two tokens, so there is nothing to predict. Give a longer one.")
+    text.skipped.report()
     return passages
+
+
+def _emptying(documents: "list[array[int]]") -> "Iterator[array[int]]":
+    """Takes each document out of the list as it is used, so that a long text's tokens are not in memory twice."""
+    documents.reverse()
+    while documents:
+        yield documents.pop()

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from ling_edge.quant.evaluation.intervals import Estimate
 
-WIDTH, HEIGHT = 480, 250
+WIDTH = 480
+HEIGHT = 250
 LEFT = 56
 RIGHT = WIDTH - 6
 TOP = 10
@@ -18,6 +19,8 @@ _DECADES = 7  # anything smaller is drawn on the axis
 
 
 class Point(NamedTuple):
+    """A point is one estimate's place in the picture, with the heights of its interval's ends."""
+
     x: float
     y: float
     whisker: tuple[float, float] | None
@@ -26,6 +29,8 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Plot:
+    """A plot is all that the page's template needs to draw one figure."""
+
     title: str
     caption: str
     joined: bool
@@ -47,8 +52,12 @@ def lay_out(
     """Each series has an estimate for each label."""
     values = [estimate.value for estimates in series for estimate in estimates]
     ends = [end for estimates in series for estimate in estimates for end in estimate.interval or ()]
-    # An interval over a few sequences can span many decades. It is cut at the frame rather than flattening the rest.
-    ticks = _decades([*values, min(max(values + ends), 3 * max(values))]) if logarithmic else _even_steps(values + ends)
+    if logarithmic:
+        # An interval over a few sequences can span many decades. It is cut at the frame, lest it flatten the rest.
+        highest = min(max(values + ends), 3 * max(values))
+        ticks = _decades([*values, highest])
+    else:
+        ticks = _even_steps(values + ends)
     scale = math.log10 if logarithmic else float
     slot = (RIGHT - LEFT) / len(labels)
     spread = 0 if joined else min(9, 0.7 * slot / len(series))
@@ -57,8 +66,9 @@ def lay_out(
         return f"{100 * value:.4g}%" if percent else f"{value:.3g}".replace("e-0", "e-")
 
     def height(value: float) -> float:
-        share = (scale(min(max(value, ticks[0]), ticks[-1])) - scale(ticks[0])) / (scale(ticks[-1]) - scale(ticks[0]))
-        return round(BOTTOM - share * (BOTTOM - TOP), 1)
+        clipped = min(max(value, ticks[0]), ticks[-1])
+        fraction = (scale(clipped) - scale(ticks[0])) / (scale(ticks[-1]) - scale(ticks[0]))
+        return round(BOTTOM - fraction * (BOTTOM - TOP), 1)
 
     def across(step: int, offset: float = 0) -> float:
         return round(LEFT + (step + 0.5) * slot + offset, 1)
@@ -87,7 +97,8 @@ def _decades(values: list[float]) -> list[float]:
 
 
 def _even_steps(values: list[float]) -> list[float]:
-    low, high = min(min(values), max(values) - 1e-3), max(values)
+    high = max(values)
+    low = min(min(values), high - 1e-3)
     unit = 10.0 ** math.floor(math.log10((high - low) / _MOST_TICKS))
     step = next(unit * times for times in (1, 2, 5, 10, 20) if (high - low) / (unit * times) <= _MOST_TICKS)
     return [step * n for n in range(math.floor(low / step), math.ceil(high / step - 1e-9) + 1)]

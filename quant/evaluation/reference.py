@@ -1,4 +1,4 @@
-"""The yardstick: transformers' own BailingHybrid modules on a release's weights, one layer in memory at a time.
+"""The reference: transformers' own BailingHybrid modules on a release's weights, one layer in memory at a time.
 
 Models are measured against it in float32. In bfloat16, as Ling is usually served, it has an error of its own: the noise
 floor.
@@ -31,14 +31,15 @@ _PUBLISHED_NAMES = {"self_attn.": "attention.", "forget_gate.": "", "e_score_cor
 
 
 def transformers_config(checkpoint: Checkpoint) -> BailingHybridConfig:
-    """The release's config, mended where transformers would reject or misread it."""
+    """Returns the release's config, mended where transformers would reject or misread it."""
     settings = dict(checkpoint.config)
     layers = checkpoint.architecture.layers
     settings.pop("quantization_config", None)
     settings |= {"kda_lower_bound": float(settings["kda_lower_bound"]), "head_dim": HEAD}
     for key in ("expert_swiglu_limit_list", "share_expert_swiglu_limit_list"):
-        settings[key] = [limit or 0 for limit in [*(settings.get(key) or []), *[0] * layers][:layers]]
-    if checkpoint.architecture.yarn:  # it would build half of the frequencies
+        limits = [limit or 0 for limit in settings.get(key) or []]
+        settings[key] = (limits + [0] * layers)[:layers]
+    if checkpoint.architecture.yarn:  # transformers would build only half of the frequencies
         settings["partial_rotary_factor"] = 1.0
     settings |= {"attn_implementation": "sdpa", "experts_implementation": "eager"}
     return BailingHybridConfig(**settings)
@@ -55,6 +56,8 @@ class _OnDemand:
 
 
 class Reference:
+    """The reference is the unquantized model in one dtype, which loads each layer as it runs it."""
+
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.checkpoint = checkpoint
         self._device = device
@@ -71,7 +74,7 @@ class Reference:
         return norm(hidden_states)
 
     def head(self, weights: Tensor) -> Head:
-        """It holds the head's weights, 1.6 GB in flash, for as long as it is kept."""
+        """Returns a function that holds the head's weights, 1.6 GB in flash, for as long as it is kept."""
         weights = weights.to(self._device).to(self.dtype)
         if multiplied_in_float32(weights):
             weights = widened(weights)  # once, rather than for each few rows
@@ -83,7 +86,7 @@ class Reference:
         return logits
 
     def run_layer(self, index: int, hidden_states: Tensor, lengths: list[int], routes: Tensor) -> None:
-        """Updates `stream`, and fills in `routes`."""
+        """Updates `hidden_states` in place, and fills in `routes`."""
         layer = self._load_layer(index)
         rotary = bailing.BailingHybridRotaryEmbedding(self._config)
 
@@ -100,13 +103,13 @@ class Reference:
                 else:
                     positions = torch.arange(len(sequence), device=self._device)[None]
                     sequence += layer.self_attn(x, rotary(x, positions), attention_mask=None)[0][0]
-            hidden_states += layer.mlp(
-                layer.post_attention_layernorm(hidden_states)
-            )  # all at once, so an expert is read once
+            # All sequences go at once, so that each expert is read once.
+            hidden_states += layer.mlp(layer.post_attention_layernorm(hidden_states))
 
     def _read(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:
         parts = [self.checkpoint.weights(name).to(self._device) for name in names]
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(dtype or self.dtype)
+        joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return joined.to(dtype or self.dtype)
 
     def _load_layer(self, index: int) -> bailing.BailingHybridDecoderLayer:
         prefix = f"model.layers.{index}."
@@ -118,9 +121,11 @@ class Reference:
             published = prefix + re.sub("|".join(_PUBLISHED_NAMES), lambda match: _PUBLISHED_NAMES[match[0]], name)
             if layer.block_type == "full_attention":
                 published = published.replace("o_proj", "dense")
-            joined = [published.replace("conv1d", f"{letter}_conv1d") for letter in "qkv"]
+            parts = [published]
+            if "conv1d" in name:
+                parts = [published.replace("conv1d", f"{letter}_conv1d") for letter in "qkv"]
             dtype = torch.float32 if any(part in name for part in _ALWAYS_FLOAT32) else self.dtype
-            value = self._read(*(joined if "conv1d" in name else [published]), dtype=dtype)
+            value = self._read(*parts, dtype=dtype)
             set_module_tensor_to_device(layer, name, self._device, value, dtype, clear_cache=False)
         return layer
 
@@ -133,7 +138,7 @@ class Reference:
 
 
 class Tracing:
-    """Sequences on their way through the reference. `tensors` is all that it knows."""
+    """A tracing is a pass of the reference that advances a layer at a time. Saving `tensors` saves all its state."""
 
     def __init__(self, reference: Reference, sequences: list[list[int]]) -> None:
         self._reference = reference
@@ -158,7 +163,9 @@ class Tracing:
 
     @torch.no_grad()
     def finish(self, progress: Progress) -> Trace:
-        stage = "Running the reference" + " in bf16, for the noise floor" * (self._reference.dtype == torch.bfloat16)
+        stage = "Running the reference"
+        if self._reference.dtype == torch.bfloat16:
+            stage += " in bf16, for the noise floor"
         layers = len(self._trace.routes)
         for index in range(int(self._done), layers):
             progress(stage, index, layers)

@@ -18,19 +18,22 @@ LIMIT_BYTES = 4_000_000_000  # the default text takes about 0.2 GB with tiny and
 _FAILURES = (OSError, RuntimeError, SafetensorError)
 
 
-def cached(key: object, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """The repr of `key` must hold everything that the tensors depend on."""
+def cached(
+    key: object, compute: Callable[[], Mapping[str, Tensor]], limit_bytes: int = LIMIT_BYTES
+) -> dict[str, Tensor]:
+    """Returns the stored tensors, or computes and stores them. The repr of `key` must hold all that they depend on."""
     path = _path(key)
     with suppress(*_FAILURES):
         with safe_open(path, "pt", backend="pread") as file:
-            tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            metadata = file.metadata()
         if metadata == _checksum(path, tensors):
             with suppress(OSError):
                 os.utime(path)  # marks it as recently used
             return tensors
     tensors = {name: tensor.contiguous() for name, tensor in compute().items()}
     with suppress(*_FAILURES):
-        _store(path, tensors)
+        _store(path, tensors, limit_bytes)
     return tensors
 
 
@@ -50,8 +53,8 @@ def _checksum(path: Path, tensors: dict[str, Tensor]) -> dict[str, str]:
     return {"sha256": digest.hexdigest()}
 
 
-def _store(path: Path, tensors: dict[str, Tensor]) -> None:
-    room = LIMIT_BYTES - sum(tensor.nbytes for tensor in tensors.values())
+def _store(path: Path, tensors: dict[str, Tensor], limit_bytes: int) -> None:
+    room = limit_bytes - sum(tensor.nbytes for tensor in tensors.values())
     if room < 0:
         return
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,25 +16,27 @@ from ling_edge.quant.evaluation.trace import SAMPLE_STRIDE, Head, Scores, Trace,
 from ling_edge.quant.sources.checkpoint import Checkpoint
 from ling_edge.runtime.devices import cuda_obstacle, free_gpu_bytes
 
-_BATCH_TOKENS = 24_576  # per pass of the reference over its weights; this bounds memory on long texts
+BATCH_TOKENS = 24_576  # per pass of the reference over its weights; this bounds memory on long texts
 _REFERENCE_GPU_BYTES = 7_000_000_000  # a batch in one layer, or two heads, at flash's widths
-_CACHE_VERSION = 2  # to be raised when the meaning of a Trace or of Scores changes
+_CACHE_VERSION = 3  # to be raised when the meaning of a Trace or of Scores changes
 
 
 def reference_device(device: str) -> torch.device:
-    """It holds one layer at a time, so it can use a GPU that the model does not fit."""
+    """The reference holds one layer at a time, so it can use a GPU that the model does not fit."""
     if device not in ("auto", "cuda") or cuda_obstacle():
         return torch.device("cpu")
-    return torch.device("cuda" if device == "cuda" or free_gpu_bytes() > _REFERENCE_GPU_BYTES else "cpu")
+    if device == "auto" and free_gpu_bytes() <= _REFERENCE_GPU_BYTES:
+        return torch.device("cpu")
+    return torch.device("cuda")
 
 
-def batches(passages: list[Passage]) -> Iterator[list[Passage]]:
+def batches(passages: list[Passage], batch_tokens: int = BATCH_TOKENS) -> Iterator[list[Passage]]:
     batch = list[Passage]()
     size = 0
     for passage in passages:
-        # Every sequence has a sampled token, which holds as much as a stride of others.
+        # Even the shortest sequence has a sampled token, whose hidden states take as much memory as a whole stride.
         weight = max(len(passage.targets), SAMPLE_STRIDE)
-        if batch and size + weight > _BATCH_TOKENS:
+        if batch and size + weight > batch_tokens:
             yield batch
             batch = []
             size = 0
@@ -44,10 +46,13 @@ def batches(passages: list[Passage]) -> Iterator[list[Passage]]:
 
 
 def was_streamed(revision: str) -> bool:
+    """Returns whether an earlier run streamed these shards, and so kept the head in the cache."""
     return is_cached(("head", revision))
 
 
 class ReferenceRun:
+    """A reference run is the unquantized model's pass over one batch of passages. It scores other traces of them."""
+
     def __init__(
         self, checkpoint: Checkpoint, revision: str, device: torch.device, batch: list[Passage], progress: Progress
     ) -> None:
@@ -57,17 +62,17 @@ class ReferenceRun:
         self._device = device
         self._progress = progress
         self._targets = torch.tensor([token for passage in batch for token in passage.targets])
-        tokens = [passage.tokens for passage in batch]
+        tokens = [list(passage.tokens) for passage in batch]
         self._key = _CACHE_VERSION, SAMPLE_STRIDE, transformers.__version__, revision, tokens
         self._begun: dict[torch.dtype, Tracing] = {}
 
     def begin(self, dtype: torch.dtype) -> Tracing:
-        """For a caller that takes it through the layers while their shards are at hand."""
+        """Starts a pass that the caller advances, a layer at a time, while each layer's shards are on the disk."""
         self._begun[dtype] = Tracing(self._reference(dtype), self.inputs)
         return self._begun[dtype]
 
     def prepare(self, noise_floor: bool) -> None:
-        """Before a model takes the memory. Where shards come and go, both of the reference's passes share them."""
+        """Runs the reference before a model takes the memory. Streamed shards serve both of its passes at once."""
         if self._checkpoint.streams_shards and noise_floor and not is_cached(("trace", self._key)):
             both = [self.begin(torch.float32), self.begin(torch.bfloat16)]
             layers = self._checkpoint.architecture.layers
@@ -110,10 +115,14 @@ class ReferenceRun:
         def read() -> dict[str, Tensor]:
             return {"head": self._checkpoint.weights("lm_head.weight")}
 
-        return (cached(("head", self._revision), read) if self._checkpoint.streams_shards else read())["head"]
+        if self._checkpoint.streams_shards:
+            return cached(("head", self._revision), read)["head"]
+        return read()["head"]
 
     def _reference(self, dtype: torch.dtype) -> Reference:
         return Reference(self._checkpoint, self._device, dtype)
 
     def _finish(self, dtype: torch.dtype) -> Trace:
-        return (self._begun.pop(dtype, None) or Tracing(self._reference(dtype), self.inputs)).finish(self._progress)
+        if dtype not in self._begun:
+            self.begin(dtype)
+        return self._begun.pop(dtype).finish(self._progress)

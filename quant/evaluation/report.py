@@ -8,19 +8,22 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.manifest import Coverage
-from ling_edge.quant.evaluation.intervals import Estimate, Labels, mean, quantile, ratio
+from ling_edge.format.tensors import Kind, stored_tensors
+from ling_edge.quant.evaluation.intervals import Estimate, Labels, Values, mean, quantile, ratio
 from ling_edge.quant.evaluation.passages import SEQUENCE_TOKENS, Passage
 from ling_edge.quant.evaluation.trace import Scores
 
 _POSITION_EDGES = (0, 8, 16, 32, 64, 128, 256, SEQUENCE_TOKENS)
+_JSON_KEYS = {"hidden_state_error": "stream_error"}  # where the documented key is not the field's name
 
 
 @dataclass(frozen=True)
 class Figures:
-    """Over a whole text, or a domain of it."""
+    """These are a model's figures over a whole text, or over one domain of it."""
 
     tokens: int  # that were scored
     sequences: int
@@ -39,13 +42,15 @@ class Figures:
 
 @dataclass(frozen=True)
 class Layer:
-    stream_error: float
+    """These are a model's figures at the output of one layer."""
+
+    hidden_state_error: float
     route_agreement: float | None  # None in a dense layer
 
 
 @dataclass(frozen=True)
 class Span:
-    """The tokens at some positions of their sequences."""
+    """A span is the tokens at some positions of their sequences."""
 
     first: int
     last: int
@@ -54,6 +59,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Measurement:
+    """A measurement is every figure of one model, or of the noise floor."""
+
     overall: Figures
     domains: dict[str, Figures]
     layers: list[Layer]
@@ -62,6 +69,8 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Calibration:
+    """This says which experts a model's calibration missed, and how much the evaluation text needs them."""
+
     text: str
     tokens: int
     experts: int
@@ -71,6 +80,8 @@ class Calibration:
 
 @dataclass(frozen=True)
 class ModelReport:
+    """This is one model's part of a report."""
+
     model: str
     device: str
     method: str | None
@@ -82,6 +93,8 @@ class ModelReport:
 
 @dataclass(frozen=True)
 class Report:
+    """A report compares one or more models with the same reference over the same text."""
+
     models: list[ModelReport]
     reference: str
     reference_release: str  # bf16, or the fp8 or int4 of a release that is itself quantized
@@ -91,11 +104,14 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         """The keys of a single model stand at the top level."""
         plain = _plain(self)
-        return plain if len(self.models) > 1 else plain.pop("models")[0] | plain
+        if len(self.models) > 1:
+            return plain
+        [model] = plain.pop("models")
+        return model | plain
 
 
 class Tally:
-    """Knows the sequence, domain and position of each scored token."""
+    """A tally turns scores into figures. It knows the sequence, domain and position of each scored token."""
 
     def __init__(self, architecture: Architecture, passages: list[Passage]) -> None:
         self._architecture = architecture
@@ -109,7 +125,7 @@ class Tally:
             name: self._figures(scores, (self._domains == name)[self._sequences])
             for name in dict.fromkeys(self._domains.tolist())
         }
-        errors = scores.stream_error.double().mean(0).tolist()
+        errors = scores.hidden_state_error.double().mean(0).tolist()
         agreements = (scores.layer_routes.double().sum(0) / len(scores.kl)).tolist()
         layers = [
             Layer(error, agreements[layer] if self._architecture.is_moe(layer) else None)
@@ -118,7 +134,8 @@ class Tally:
         kl = scores.kl.double().numpy()
         spans = []
         for first, end in pairwise(_POSITION_EDGES):
-            if (rows := (first <= self._positions) & (self._positions < end)).any():
+            rows = (first <= self._positions) & (self._positions < end)
+            if rows.any():
                 last = int(self._positions[rows].max())
                 spans.append(Span(first, last, mean(kl[rows], self._sequences[rows], positive=True)))
         return Measurement(self._figures(scores, np.ones(len(kl), bool)), domains, layers, spans)
@@ -129,21 +146,28 @@ class Tally:
         return ratio(scores.kl.double().numpy(), first.kl.double().numpy(), self._sequences, positive=True)
 
     def calibration(self, coverage: Coverage, scores: Scores) -> Calibration:
-        missed = {name: [e for e, count in enumerate(counts) if not count] for name, counts in coverage.routed.items()}
-        routed = scores.routed.sum(0)
+        unreached = {}
+        for name, counts in coverage.routed.items():
+            if 0 in counts:
+                unreached[name] = [expert for expert, count in enumerate(counts) if not count]
+        routed = scores.routed.sum(0).tolist()  # [L, E]
         sent = 0
         total = 0
-        for layer in filter(self._architecture.is_moe, range(self._architecture.layers)):
-            unreached = set(missed.get(f"layers.{layer}.experts", []))
-            sent += sum(count for expert, count in enumerate(routed[layer].tolist()) if expert in unreached)
-            total += int(routed[layer].sum())
+        for stored in stored_tensors(self._architecture):
+            if stored.kind is Kind.EXPERTS and stored.layer in range(self._architecture.layers):
+                missed = set(unreached.get(stored.name, ()))
+                sent += sum(count for expert, count in enumerate(routed[stored.layer]) if expert in missed)
+                total += sum(routed[stored.layer])
         experts = sum(map(len, coverage.routed.values()))
-        listed = {name: ids for name, ids in missed.items() if ids}
-        return Calibration(coverage.text, coverage.tokens, experts, listed, sent / max(total, 1))
+        return Calibration(coverage.text, coverage.tokens, experts, unreached, sent / max(total, 1))
 
     def _figures(self, scores: Scores, rows: NDArray[np.bool]) -> Figures:
-        by_token = scores.kl, scores.top1, scores.top5, scores.routes, scores.loss, scores.reference_loss
-        kl, top1, top5, routes, loss, reference_loss = (values.double().numpy()[rows] for values in by_token)
+        def chosen(values: Tensor) -> Values:
+            return values.numpy()[rows].astype(np.float64)
+
+        kl = chosen(scores.kl)
+        loss = chosen(scores.loss)
+        reference_loss = chosen(scores.reference_loss)
         sequences = self._sequences[rows]
         return Figures(
             tokens=len(kl),
@@ -153,9 +177,9 @@ class Tally:
             kl_p90=quantile(kl, sequences, 0.9),
             kl_p99=quantile(kl, sequences, 0.99),
             kl_max=float(kl.max()),
-            top1_agreement=mean(top1, sequences).clip(0, 1),
-            top5_agreement=mean(top5, sequences).clip(0, 1),
-            route_agreement=mean(routes, sequences).clip(0, 1),
+            top1_agreement=mean(chosen(scores.top1), sequences).clip(0, 1),
+            top5_agreement=mean(chosen(scores.top5), sequences).clip(0, 1),
+            route_agreement=mean(chosen(scores.routes), sequences).clip(0, 1),
             perplexity=_exp(loss.mean()),
             reference_perplexity=_exp(reference_loss.mean()),
             perplexity_change=mean(loss - reference_loss, sequences).map(lambda rise: _exp(rise) - 1),
@@ -183,10 +207,13 @@ def _plain(value: Any) -> Any:
     for field in fields(value):
         item = getattr(value, field.name)
         if isinstance(item, Estimate):
-            plain[field.name], intervals[field.name] = item.value, item.interval and list(item.interval)
+            plain[field.name] = item.value
+            intervals[field.name] = list(item.interval) if item.interval else None
         elif field.name in ("measurement", "overall"):
             plain |= _plain(item)
             intervals |= plain.pop("intervals")
         else:
-            plain[field.name] = _plain(item)
-    return plain | ({"intervals": intervals} if intervals else {})
+            plain[_JSON_KEYS.get(field.name, field.name)] = _plain(item)
+    if intervals:
+        plain["intervals"] = intervals
+    return plain

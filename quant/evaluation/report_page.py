@@ -7,7 +7,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ling_edge.quant.evaluation import plot, report_tables
 from ling_edge.quant.evaluation.intervals import Estimate
-from ling_edge.quant.evaluation.report import Report
+from ling_edge.quant.evaluation.report import Figures, Report
 from ling_edge.quant.evaluation.trace import SAMPLE_STRIDE
 
 _TEMPLATES = Environment(
@@ -25,6 +25,10 @@ def render_page(report: Report) -> str:
     return template.render(report=report, tables=report_tables, frame=plot, plots=list(_plots(report)))
 
 
+def _percentiles(figures: Figures) -> list[Estimate]:
+    return [figures.kl_median, figures.kl_p90, figures.kl_p99, Estimate(figures.kl_max)]
+
+
 def _plots(report: Report) -> Iterator[plot.Plot]:
     series = [measurement for _, measurement in report_tables.measured(report)]
     first = series[0]
@@ -40,7 +44,7 @@ def _plots(report: Report) -> Iterator[plot.Plot]:
         "KL by percentile",
         "Most tokens barely change, and a few change much.",
         ["median", "90%", "99%", "largest"],
-        [[f.kl_median, f.kl_p90, f.kl_p99, Estimate(f.kl_max)] for f in (each.overall for each in series)],
+        [_percentiles(each.overall) for each in series],
     )
     yield plot.lay_out(
         "KL by position",
@@ -49,13 +53,14 @@ def _plots(report: Report) -> Iterator[plot.Plot]:
         [[span.kl_mean for span in each.positions] for each in series],
     )
     yield plot.lay_out(
-        "Stream error by layer",
-        f"The residual stream's relative distance from the reference's, at one token in {SAMPLE_STRIDE}.",
+        "Hidden-state error by layer",
+        f"The hidden states' relative distance from the reference's, at one token in {SAMPLE_STRIDE}.",
         [str(layer) for layer in range(len(first.layers))],
-        [[Estimate(layer.stream_error) for layer in each.layers] for each in series],
+        [[Estimate(layer.hidden_state_error) for layer in each.layers] for each in series],
         percent=True,
     )
-    if routed := [n for n, layer in enumerate(first.layers) if layer.route_agreement is not None]:
+    routed = [n for n, layer in enumerate(first.layers) if layer.route_agreement is not None]
+    if routed:
         yield plot.lay_out(
             "Route agreement by layer",
             "The share of the experts chosen by the reference that were also chosen here.",

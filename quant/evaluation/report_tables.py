@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from itertools import groupby
 from typing import NamedTuple
 
 from rich.filesize import decimal
@@ -15,30 +14,41 @@ _LAYER_ROWS = 6  # of the short table by layer
 
 
 class Cell(NamedTuple):
+    """A cell is one figure and its interval, as text."""
+
     value: str = ""
     interval: str = ""
 
 
 class Table(NamedTuple):
+    """A table has a column for each model, and a label for each row."""
+
     title: str
     columns: list[str]
     rows: list[tuple[str, list[Cell]]]
 
 
 def measured(report: Report) -> list[tuple[str, Measurement]]:
-    """The columns of every table: the models, then the noise floor."""
-    floor = [(NOISE_FLOOR, report.noise_floor)] if report.noise_floor else []
-    return [*((model.model, model.measurement) for model in report.models), *floor]
+    """Returns the columns of every table: the models, then the noise floor."""
+    columns = [(model.model, model.measurement) for model in report.models]
+    if report.noise_floor:
+        columns.append((NOISE_FLOOR, report.noise_floor))
+    return columns
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """Such as 1-3, 7."""
-    runs = ([n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]))
+    """Writes numbers in a form such as "1-3, 7"."""
+    runs = list[list[int]]()
+    for number in sorted(numbers):
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def facts(report: Report) -> list[tuple[str, str]]:
-    """What was measured, against what, and on which text."""
+    """Returns rows that say what was measured, against what, and on which text."""
     rows = []
     for model in report.models:
         details = ", ".join(filter(None, [model.method, decimal(model.weight_bytes)]))
@@ -62,8 +72,8 @@ def coverage(calibration: Calibration) -> str:
     missed = sum(map(len, calibration.unreached.values()))
     if not missed:
         return f"{read} reached all {calibration.experts:,} experts."
-    share = f"{calibration.unreached_route_share:.2%} of this text's routes go to them"
-    return f"{read} never reached {missed:,} of {calibration.experts:,} experts; {share}."
+    routes = f"{calibration.unreached_route_share:.2%} of this text's routes go to them"
+    return f"{read} never reached {missed:,} of {calibration.experts:,} experts; {routes}."
 
 
 def legend(report: Report) -> str:
@@ -80,9 +90,9 @@ def summary(report: Report) -> Table:
         ("  median", [_small(each.kl_median) for each in figures]),
         ("  99%", [_small(each.kl_p99) for each in figures]),
         ("  largest", [_small(Estimate(each.kl_max)) for each in figures]),
-        ("Top-1 agreement", [_share(each.top1_agreement) for each in figures]),
-        ("Top-5 agreement", [_share(each.top5_agreement) for each in figures]),
-        ("Route agreement", [_share(each.route_agreement) for each in figures]),
+        ("Top-1 agreement", [_fraction(each.top1_agreement) for each in figures]),
+        ("Top-5 agreement", [_fraction(each.top5_agreement) for each in figures]),
+        ("Route agreement", [_fraction(each.route_agreement) for each in figures]),
         ("Perplexity", [Cell(f"{each.perplexity:,.6g}") for each in figures]),
         ("  reference", [Cell(f"{each.reference_perplexity:,.6g}") for each in figures]),
         ("  change", [_change(each.perplexity_change) for each in figures]),
@@ -94,14 +104,14 @@ def summary(report: Report) -> Table:
 
 
 def by_domain(report: Report) -> list[Table]:
-    """One for each figure, mean KL first. A text of one domain has none."""
+    """Returns a table for each figure, mean KL first. A text of one domain has none."""
     domains = list(report.models[0].measurement.domains)
     kinds: list[tuple[str, str, Callable[[Estimate], Cell]]] = [
         ("KL by domain", "kl_mean", _small),
         ("Median KL", "kl_median", _small),
         ("99th percentile of KL", "kl_p99", _small),
-        ("Top-1 agreement", "top1_agreement", _share),
-        ("Top-5 agreement", "top5_agreement", _share),
+        ("Top-1 agreement", "top1_agreement", _fraction),
+        ("Top-5 agreement", "top5_agreement", _fraction),
         ("Change in perplexity", "perplexity_change", _change),
     ]
 
@@ -119,16 +129,18 @@ def by_position(report: Report) -> Table:
 
 
 def by_layer(report: Report, every: bool = True) -> list[Table]:
-    """The stream's error and the routes' agreement. Without `every`, at a few layers that end with the last."""
+    """Returns the hidden-state error and the route agreement. Without `every`, it keeps the last layer and a few."""
     layers = list(enumerate(zip(*(each.layers for _, each in measured(report)), strict=True)))
-    layers = layers if every else layers[:: -math.ceil(len(layers) / _LAYER_ROWS)][::-1]
-    errors = [(f"layer {n}", [_share(Estimate(layer.stream_error)) for layer in row]) for n, row in layers]
+    if not every:
+        stride = math.ceil(len(layers) / _LAYER_ROWS)
+        layers = layers[(len(layers) - 1) % stride :: stride]
+    errors = [(f"layer {n}", [_fraction(Estimate(layer.hidden_state_error)) for layer in row]) for n, row in layers]
     routes = [
-        (f"layer {n}", [_share(Estimate(layer.route_agreement or 0)) for layer in row])
+        (f"layer {n}", [_fraction(Estimate(layer.route_agreement or 0)) for layer in row])
         for n, row in layers
         if row[0].route_agreement is not None
     ]
-    return [_table("Stream error", report, errors), _table("Route agreement", report, routes)]
+    return [_table("Hidden-state error", report, errors), _table("Route agreement", report, routes)]
 
 
 def _table(title: str, report: Report, rows: list[tuple[str, list[Cell]]]) -> Table:
@@ -140,7 +152,7 @@ def text_name(name: str) -> str:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _percent(estimate: Estimate, style: str, end_style: str) -> Cell:
@@ -148,7 +160,7 @@ def _percent(estimate: Estimate, style: str, end_style: str) -> Cell:
         return format(100 * value, style if value < 1000 else "+.1e")  # a ruined model's perplexity has no bound
 
     ends = " to ".join(show(end, end_style) for end in estimate.interval or ())
-    return Cell(f"{show(estimate.value, style)}%", ends and f"{ends}%")
+    return Cell(f"{show(estimate.value, style)}%", f"{ends}%" if ends else "")
 
 
 def _small(estimate: Estimate, digits: int = 2) -> Cell:
@@ -158,7 +170,7 @@ def _small(estimate: Estimate, digits: int = 2) -> Cell:
     return Cell(show(estimate.value, 3), " to ".join(show(end, digits) for end in estimate.interval or ()))
 
 
-def _share(estimate: Estimate) -> Cell:
+def _fraction(estimate: Estimate) -> Cell:
     return _percent(estimate, ".2f", ".1f")
 
 

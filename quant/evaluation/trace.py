@@ -15,15 +15,18 @@ from ling_edge.kernels.interface import LOGIT_ROWS
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 from ling_edge.progress import Progress
+from ling_edge.quant.calibration.layerwise import HiddenStates
 
-SAMPLE_STRIDE = 32  # every layer's stream at every token would take 430 KB a token at flash's size
+SAMPLE_STRIDE = 32  # all layers' hidden states at every token would take 430 KB a token at flash's size
 TOP = 5
 
 Head = Callable[[Tensor], Tensor]
-"""From rows of a trace's `states` to their logits."""
+"""A head turns rows of a trace's `states` into their logits."""
 
 
 class Trace(NamedTuple):
+    """A trace is what is kept of a model's pass over some sequences."""
+
     states: Tensor  # [T, D]: the head's input
     layer_outputs: Tensor  # [L, P, D]: each layer's output at the sampled tokens
     routes: Tensor  # int16 [L, T, R], and zero in dense layers
@@ -40,16 +43,16 @@ class Trace(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Those of successive batches join along the first axis."""
+    """Scores say how far a trace is from the reference's. Those of successive batches join along the first axis."""
 
     kl: Tensor  # [T]
     top1: Tensor  # [T]
     top5: Tensor  # [T]
     loss: Tensor  # [T]
     reference_loss: Tensor  # [T]
-    routes: Tensor  # [T]: the share of the reference's routes that were taken, over the layers with experts
-    layer_routes: Tensor  # [batches, L]: that share by layer, summed over the tokens
-    stream_error: Tensor  # [P, L]
+    routes: Tensor  # [T]: the fraction of the reference's routes that were taken, over the layers with experts
+    layer_routes: Tensor  # [batches, L]: that fraction by layer, summed over the tokens
+    hidden_state_error: Tensor  # [P, L]
     routed: Tensor  # [batches, L, E]: the tokens that the reference sent to each expert
 
     @classmethod
@@ -58,40 +61,44 @@ class Scores(NamedTuple):
 
 
 def sampled_rows(lengths: Sequence[int]) -> list[int]:
-    """Counted back from each sequence's end, since its first token's stream is not typical."""
+    """Counts back from each sequence's end, since its first token's hidden state is not typical."""
     ends = zip(lengths, accumulate(lengths), strict=True)
     return [row for length, end in ends for row in range(end - 1, end - 1 - length, -SAMPLE_STRIDE)]
 
 
 def trace_model(model: Ling, sequences: list[list[int]], stage: str, progress: Progress) -> Trace:
-    """On the kernels that read a prompt. All pass through one layer before the next, so its weights are read once."""
+    """Runs the prefill kernels. All sequences pass through a layer before the next, so its weights are read once."""
     lengths = list(map(len, sequences))
     device = model.backend.device
     trace = Trace.empty(model.architecture, lengths)
     state = State(model.architecture, model.backend, max(lengths))
     trace.states.copy_(model.embed([token for sequence in sequences for token in sequence]))
+    hidden_states = HiddenStates(trace.states, lengths)
     for layer, (attention, feed_forward) in enumerate(model.layers):
         progress(stage, layer, len(model.layers))
+        hidden_states.attend(attention, state, device)
         for x, chosen in zip(trace.states.split(lengths), trace.routes[layer].split(lengths), strict=True):
-            state.reset()
-            x.copy_(feed_forward(attention(x.to(device), state, True), chosen.copy_))
+            x.copy_(feed_forward(x.to(device), chosen.copy_))
         trace.layer_outputs[layer] = trace.states[sampled_rows(lengths)]
     progress(stage, 1, 1)
     return trace
 
 
 def divergence(ours: Tensor, theirs: Tensor) -> Tensor:
-    """KL(theirs || ours) for each row of log probabilities."""
+    """Returns KL(theirs || ours) for each row of log probabilities."""
     return (theirs - ours).mul_(theirs.exp()).sum(-1).clamp_min(0)
 
 
 def compare_logits(logits: Tensor, reference_logits: Tensor, targets: Tensor) -> Tensor:
-    """[5, T]: KL(reference || model), whether the best tokens agree, the top five's overlap, and each side's loss."""
-    ours, theirs = logits.log_softmax(-1), reference_logits.log_softmax(-1)
-    our_top, their_top = (side.topk(TOP).indices for side in (ours, theirs))
-    losses = (-side.gather(1, targets[:, None])[:, 0] for side in (ours, theirs))
+    """Returns [5, T]: KL(reference || model), top-1 and top-5 agreement, the model's loss and the reference's."""
+    ours = logits.log_softmax(-1)
+    theirs = reference_logits.log_softmax(-1)
+    our_top = ours.topk(TOP).indices
+    their_top = theirs.topk(TOP).indices
     agreeing = (our_top[:, 0] == their_top[:, 0]).float()
-    return torch.stack([divergence(ours, theirs), agreeing, _overlap(our_top, their_top), *losses])
+    loss = -ours.gather(1, targets[:, None])[:, 0]
+    reference_loss = -theirs.gather(1, targets[:, None])[:, 0]
+    return torch.stack([divergence(ours, theirs), agreeing, _overlap(our_top, their_top), loss, reference_loss])
 
 
 def score(
@@ -112,17 +119,17 @@ def score(
         logits = head(trace.states[rows]).to(expected.device)
         by_token[:, rows] = compare_logits(logits, expected, targets[rows].to(expected.device))
     progress(stage, len(targets), len(targets))
-    shared = torch.stack([_overlap(*routes) for routes in zip(trace.routes, reference.routes, strict=True)])  # [L, T]
-    moe = [layer for layer in range(architecture.layers) if architecture.is_moe(layer)]
-    error = (trace.layer_outputs - reference.layer_outputs).norm(dim=-1) / reference.layer_outputs.norm(
-        dim=-1
-    ).clamp_min(1e-30)
+    overlaps = torch.stack(list(map(_overlap, trace.routes, reference.routes)))  # [L, T]
+    moe_layers = [layer for layer in range(architecture.layers) if architecture.is_moe(layer)]
+    moe_overlaps = overlaps[moe_layers] if moe_layers else overlaps
+    distance = (trace.layer_outputs - reference.layer_outputs).norm(dim=-1)
+    error = distance / reference.layer_outputs.norm(dim=-1).clamp_min(1e-30)
     routed = torch.stack([routes.flatten().bincount(minlength=architecture.experts) for routes in reference.routes])
     kl, top1, top5, loss, reference_loss = by_token
-    routes = shared[moe or slice(None)].mean(0)
-    return Scores(kl, top1, top5, loss, reference_loss, routes, shared.sum(1)[None], error.T, routed[None])
+    routes = moe_overlaps.mean(0)
+    return Scores(kl, top1, top5, loss, reference_loss, routes, overlaps.sum(1)[None], error.T, routed[None])
 
 
 def _overlap(ours: Tensor, theirs: Tensor) -> Tensor:
-    """The share of each row of `theirs` that is in that row of `ours`, in any order."""
+    """Returns the fraction of each row of `theirs` that is in that row of `ours`, in any order."""
     return (ours[:, None, :] == theirs[:, :, None]).any(-1).float().mean(-1)

@@ -1,25 +1,21 @@
-"""`quantize` with its methods, texts and size limit, on the trained miniature."""
+"""`quantize` with its methods and texts, on the trained miniature."""
 
+import gzip
 import json
 import shutil
-from collections import Counter
-from dataclasses import replace
 
 import pytest
 import torch
 
 import ling_edge
 from ling_edge.chat.files import ChatFiles
-from ling_edge.cli.options import parse_size
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.json_file import read_json
-from ling_edge.format.schemes import FP8, ROTATED
+from ling_edge.format.schemes import ROTATED
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 from ling_edge.progress import no_progress
-from ling_edge.quant.allocation.budget import layer_harms
 from ling_edge.quant.calibration.layerwise import HiddenStates, Layer
-from ling_edge.quant.calibration.text import draw_sequences, read_calibration
 from ling_edge.quant.evaluation.accuracy import evaluate
 from ling_edge.quant.evaluation.trace import trace_model
 from ling_edge.quant.recipe import Recipe
@@ -42,18 +38,11 @@ def quantize(out, *options, source=MINIATURE):
     return ModelFolder(out)
 
 
-def size(folder):
-    return sum(path.stat().st_size for path in folder.iterdir())
-
-
-def fp8_layers(folder):
-    return [folder.stored[name].layer for name, scheme in folder.schemes.items() if scheme is FP8]
-
-
-def test_the_methods_rank_as_they_do_on_real_experts(quantized):
+@pytest.mark.parametrize("max_tokens", [4000, pytest.param(None, marks=pytest.mark.slow)])
+def test_the_methods_rank_as_they_do_on_real_experts(quantized, max_tokens):
     ranked = [("fp8", "fast"), ("int4", "calibrated"), ("int4", "fast"), ("int4", "quanto")]
     folders = [quantized("miniature", "bf16", experts, "int8", method) for experts, method in ranked]
-    report = evaluate(folders, locate(MINIATURE), max_tokens=4000, noise_floor=False)
+    report = evaluate(folders, locate(MINIATURE), max_tokens=max_tokens, noise_floor=False)
     losses = [model.measurement.overall.kl_mean.value for model in report.models]
     assert losses == sorted(losses)
 
@@ -69,11 +58,13 @@ def test_one_command_calibrates_reports_and_writes_the_card(tmp_path):
     }
     assert {folder.schemes[f"layers.{layer}.experts"] for layer in (1, 2, 3, 4)} == {ROTATED}
     mean_kl = next(line for line in result.out.splitlines() if line.startswith("KL")).split()[2]
-    assert float(mean_kl) > 0 and mean_kl in card and str(tmp_path) not in card
+    assert float(mean_kl) > 0
+    assert mean_kl in card
+    assert str(tmp_path) not in card
     assert "Alice" in ling_edge.load(tmp_path / "out").chat("My name is Alice.", temperature=0).content
 
 
-@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.slow)])
 def test_calibration_sees_what_the_finished_model_computes(quantized, backend):
     backend = make_backend(backend, wide_blocks=True)
     checkpoint = Checkpoint(MINIATURE)
@@ -84,7 +75,8 @@ def test_calibration_sees_what_the_finished_model_computes(quantized, backend):
     for index in range(4):
         layer = Layer(packer, backend, index)
         layer.attend(hidden_states)
-        counts += [layer.calibration_inputs(hidden_states).counts] if layer.experts else []
+        if layer.experts:
+            counts.append(layer.calibration_inputs(hidden_states).counts)
         layer.round_experts()
         layer.feed_forward(hidden_states)
     model = Ling(ModelFolder(quantized("miniature")), backend)
@@ -94,12 +86,11 @@ def test_calibration_sees_what_the_finished_model_computes(quantized, backend):
     assert counts == [routes.flatten().bincount(minlength=16).tolist() for routes in trace.routes[1:]]
 
 
+@pytest.mark.slow
 def test_a_text_of_one_token_leaves_no_expert_out(quantized, tmp_path):
     (tmp_path / "a.txt").write_text("a")
-    assert (
-        "only 1 of the 32,768"
-        in ling("quantize", MINIATURE, tmp_path / "out", "--no-report", "--calibration", tmp_path / "a.txt").err
-    )
+    result = ling("quantize", MINIATURE, tmp_path / "out", "--no-report", "--calibration", tmp_path / "a.txt")
+    assert "only 1 of the 32,768" in result.err
     folder = ModelFolder(tmp_path / "out")
     assert [counts.count(0) for counts in folder.manifest.calibration.routed.values()] == [12, 12, 12]
     models = [tmp_path / "out", quantized("miniature", method="quanto")]
@@ -108,39 +99,17 @@ def test_a_text_of_one_token_leaves_no_expert_out(quantized, tmp_path):
 
 
 def test_conversations_calibrate_the_same_however_they_were_saved(tmp_path):
-    (tmp_path / "windows").mkdir()
     (tmp_path / "chat.jsonl").write_text(2 * (json.dumps(CHAT) + "\n"))
-    (tmp_path / "windows" / "chat.jsonl").write_text(
-        2 * (json.dumps(CHAT) + "\r\n\r\n"), encoding="utf-8-sig", newline=""
-    )
-    clean, saved = (quantize(f / "out", "--calibration", f / "chat.jsonl") for f in (tmp_path, tmp_path / "windows"))
+    pair = {"instruction": "Who are you?", "input": "", "output": "A miniature."}
+    array = json.dumps([pair, {"text": ""}, pair], indent=2).replace("\n", "\r\n")
+    (tmp_path / "chat.json.gz").write_bytes(gzip.compress(array.encode("utf-8-sig")))
+    clean = quantize(tmp_path / "clean", "--calibration", tmp_path / "chat.jsonl")
+    result = ling("quantize", MINIATURE, tmp_path / "saved", "--no-report", "--calibration", tmp_path / "chat.json.gz")
+    saved = ModelFolder(tmp_path / "saved")
+    assert result.err.count("Skipped 1 unusable row") == 1
+    assert "of the 32,768 tokens that could be used" in result.err
     assert clean.manifest.calibration.tokens == 2 * len(FILES.encode_conversation(CHAT["messages"], [], False, False))
     assert clean.manifest.checksums == saved.manifest.checksums
-
-
-def test_a_long_text_is_sampled_from_end_to_end_and_cut_without_loss(tmp_path):
-    text = "a b c\n" * 50_000 + "中" * 5000 + "x y z\n" * 50_000
-    (tmp_path / "long.txt").write_text(text, encoding="utf-8")
-    pieces = read_calibration(tmp_path / "long.txt")
-    assert sorted("".join(pieces)) == sorted(text)
-    sequences = draw_sequences(pieces, FILES, 30_000, context=700)
-    drawn = "".join(piece for sequence in sequences for piece in FILES.vocabulary.decode(sequence))
-    assert (sum(map(len, sequences)), max(map(len, sequences))) == (30_000, 700)
-    assert 0.2 < drawn.count("a") / (drawn.count("a") + drawn.count("x")) < 0.8
-
-
-def test_long_conversations_each_give_a_part(tmp_path):
-    chats = ({"messages": [{"role": "user", "content": f"{letter} " * 9000}]} for letter in "bcfjkqvz")
-    (tmp_path / "long.ndjson").write_text("\n".join(map(json.dumps, chats)))
-    sequences = draw_sequences(read_calibration(tmp_path / "long.ndjson"), FILES, 8 * 2048, context=8192)
-    assert {Counter("".join(FILES.vocabulary.decode(s)).split()).most_common(1)[0][0] for s in sequences} == set(
-        "bcfjkqvz"
-    )
-
-
-def test_a_size_with_room_for_every_layer_needs_no_calibration(tmp_path):
-    manifest = quantize(tmp_path / "out", "--max-size", "1GB").manifest
-    assert (manifest.method, manifest.calibration) == (None, None)
 
 
 def test_calibration_leaves_the_callers_precision_as_it_was(tmp_path):
@@ -154,43 +123,6 @@ def test_calibration_leaves_the_callers_precision_as_it_was(tmp_path):
         gpu.fp32_precision = before[0]
 
 
-@pytest.fixture
-def lopsided(tmp_path):
-    """Layer 2's experts add little, and layer 3's next to nothing."""
-    source = shutil.copytree(MINIATURE, tmp_path / "lopsided")
-    for expert in range(16):
-        for layer, factor in ((1, 0.2), (3, 0.02)):
-            edit_tensor(
-                source, f"model.layers.{layer}.mlp.experts.{expert}.down_proj.weight", lambda t, f=factor: t * f
-            )
-    return source
-
-
-def test_spare_bytes_go_to_the_layer_that_gains_most(lopsided, tmp_path):
-    architecture = Checkpoint(lopsided).architecture
-    recipe = Recipe(method="fast")
-    limit = replace(recipe, fp8_layers=frozenset({1})).weight_bytes(architecture) + 400_000
-    folder = quantize(tmp_path / "out", "--max-size", f"{limit / 1000}kB", source=lopsided)
-    assert fp8_layers(folder) == [2] and size(folder.path) <= limit
-    assert list(folder.manifest.calibration.routed) == ["layers.1.experts", "layers.3.experts"]
-    packer = Packer(Checkpoint(lopsided), recipe, torch.device("cpu"))
-    text = FILES.vocabulary.encode(HELD_OUT.read_text())
-    harms = layer_harms(packer, make_backend("cpu"), [text[:500]], no_progress)
-    assert harms[2] > harms[1] > harms[3]
-
-
-@pytest.mark.parametrize(("limit", "layers"), [("6.0MB", 0), ("6.8MB", 2), ("7.5 mb", 3), ("1TB", 4)])
-def test_the_folder_never_passes_its_limit(tmp_path, limit, layers):
-    folder = quantize(tmp_path / "out", "--max-size", limit, "--method", "fast")
-    assert size(folder.path) <= parse_size("", limit)
-    assert len(fp8_layers(folder)) == layers and (4 in fp8_layers(folder)) == (layers == 4)
-
-
-@pytest.mark.parametrize(("text", "value"), [("80GB", 80e9), ("80g", 80e9), (" 1.5 GiB", 1.5 * 2**30), (".5T", 5e11)])
-def test_sizes(text, value):
-    assert parse_size("", text) == value
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -202,7 +134,7 @@ def test_sizes(text, value):
         (["--portable", "--method", "quanto"], "another --method"),
         (["--calibration", HELD_OUT, "--method", "fast"], "fast method reads no text"),
         (["--calibration", HELD_OUT, "--experts", "fp8"], "fp8 experts need no text"),
-        (["--calibration", MINIATURE / "config.json"], "ends in .jsonl"),
+        (["--calibration", MINIATURE / "config.json"], "no usable row"),
         (["--calibration", "absent.txt"], "absent.txt"),
         (["--calibration", MINIATURE / "model-00001-of-00003.safetensors"], "not UTF-8"),
     ],

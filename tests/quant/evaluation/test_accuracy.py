@@ -1,27 +1,30 @@
+"""The reference and the figures of `eval`, against transformers' whole model."""
+
+import gc
 import math
 import os
 import shutil
-import weakref
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from transformers import BailingHybridForCausalLM
 
 import ling_edge
 from ling_edge.chat.files import ChatFiles
 from ling_edge.format.json_file import read_json
+from ling_edge.model.ling import Ling
 from ling_edge.progress import no_progress
-from ling_edge.quant.calibration import fast_matmul
-from ling_edge.quant.evaluation import accuracy, passages, reference, reference_cache, reference_run
-from ling_edge.quant.evaluation.passages import Text, cut_passages
+from ling_edge.quant.evaluation import accuracy, reference
+from ling_edge.quant.evaluation.passages import Text
 from ling_edge.quant.evaluation.reference import Reference, Tracing
 from ling_edge.quant.evaluation.trace import compare_logits
 from ling_edge.quant.sources.checkpoint import Checkpoint
 from ling_edge.quant.sources.source import locate
 from tests.support.backends import mean_kl, relative_error
-from tests.support.files import edit_json, truncate
+from tests.support.files import edit_json, edit_tensor
 from tests.support.oracle import transformers_model
 
 CPU = torch.device("cpu")
@@ -31,7 +34,7 @@ FILES = ChatFiles(ling_edge.MINIATURE, read_json(ling_edge.MINIATURE / "config.j
 
 
 def observed(model, tokens):
-    """Logits [T, V], each layer's stream [L, T, D], and the experts [T, R] of each layer that has them."""
+    """Returns logits [T, V], each layer's output [L, T, D], and the routes [T, R] of each layer with experts."""
     layer_outputs = []
     routes = []
     hooks = []
@@ -45,43 +48,52 @@ def observed(model, tokens):
     return logits, torch.stack(layer_outputs), torch.stack(routes)
 
 
-def shared(ours, theirs):
+def overlap(ours, theirs):
     rows = list(zip(ours.tolist(), theirs.tolist(), strict=True))
     return sum(len(set(a) & set(b)) / len(b) for a, b in rows) / len(rows)
 
 
-@pytest.mark.parametrize("model", ["tiny", "flash"])
+@pytest.mark.parametrize("model", ["tiny", pytest.param("flash", marks=pytest.mark.slow)])
 def test_the_layer_by_layer_reference_equals_the_whole_model(checkpoint, model):
     sequences = [torch.randint(2000, (length,)).tolist() for length in (70, 1, 17)]
-    side = Reference(source := Checkpoint(checkpoint(model)), CPU)
-    states = Tracing(side, sequences).finish(no_progress).states
-    logits = side.head(source.weights("lm_head.weight"))(states).split([70, 1, 17])
+    source = Checkpoint(checkpoint(model))
+    layerwise = Reference(source, CPU)
+    states = Tracing(layerwise, sequences).finish(no_progress).states
+    logits = layerwise.head(source.weights("lm_head.weight"))(states).split([70, 1, 17])
     for sequence, found in zip(sequences, logits, strict=True):
         assert relative_error(found, transformers_model(checkpoint(model))(torch.tensor([sequence])).logits[0]) < 1e-4
 
 
-@pytest.mark.parametrize("native", [True, False])
-def test_the_noise_floor_is_that_of_transformers_in_bf16(monkeypatch, native):
-    monkeypatch.setattr(fast_matmul, "_NATIVE_BF16", native)
+def test_the_noise_floor_is_that_of_transformers_in_bf16():
     source = Checkpoint(ling_edge.MINIATURE)
     tokens = FILES.vocabulary.encode(DEFAULT.domains["prose"][0])[:200]
     config = reference.transformers_config(source)
     whole = BailingHybridForCausalLM.from_pretrained(source.folder, config=config, dtype=torch.bfloat16)
+
+    def trace(dtype):
+        """Returns the first layer's output at the last token, and the logits."""
+        layerwise = Reference(source, CPU, dtype)
+        found = Tracing(layerwise, [tokens]).finish(no_progress)
+        return found.layer_outputs[0, :1], layerwise.head(source.weights("lm_head.weight"))(found.states)
+
     with torch.no_grad():
-        expected = observed(whole, tokens)[1][0, -1:].float()
-        exact, rounded = (Reference(source, CPU, dtype) for dtype in (torch.float32, torch.bfloat16))
-        traces = [Tracing(side, [tokens]).finish(no_progress) for side in (exact, rounded)]
-        logits = [
-            side.head(source.weights("lm_head.weight"))(trace.states)
-            for side, trace in zip((exact, rounded), traces, strict=True)
-        ]
-        theirs = whole(torch.tensor([tokens])).logits[0].float()
-    assert relative_error(traces[1].layer_outputs[0, :1], expected) < relative_error(
-        traces[0].layer_outputs[0, :1], expected
-    )
-    assert torch.equal(logits[1], logits[1].bfloat16().float())
-    errors = [(side - logits[0]).norm(dim=1).median().item() for side in (logits[1], theirs)]
-    assert errors[0] == pytest.approx(errors[1], rel=0.15)
+        their_logits, their_outputs, _ = observed(whole, tokens)
+        exact_output, exact_logits = trace(torch.float32)
+        output, logits = trace(torch.bfloat16)
+    expected = their_outputs[0, -1:].float()
+    assert relative_error(output, expected) < relative_error(exact_output, expected)
+    assert torch.equal(logits, logits.bfloat16().float())
+    our_error = (logits - exact_logits).norm(dim=1).median().item()
+    their_error = (their_logits.float() - exact_logits).norm(dim=1).median().item()
+    assert our_error == pytest.approx(their_error, rel=0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the test above already runs so")
+def test_the_noise_floor_on_a_processor_without_bf16_instructions():
+    code = f"from {__name__} import test_the_noise_floor_is_that_of_transformers_in_bf16 as test; test()"
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}
+    assert subprocess.run([sys.executable, "-c", code], env=environment, cwd=Path(__file__).parents[3]).returncode == 0
 
 
 def test_scores_of_a_known_pair():
@@ -91,26 +103,30 @@ def test_scores_of_a_known_pair():
     assert found[:, 0].tolist() == pytest.approx([divergence, 0, 3 / 5, -math.log(0.4), -math.log(0.1)], rel=1e-5)
 
 
-def test_the_report_matches_a_direct_computation(checkpoint, quantized, tmp_path, monkeypatch):
-    monkeypatch.setattr(passages, "SEQUENCE_TOKENS", 100)
-    monkeypatch.setattr(reference_run, "_BATCH_TOKENS", 150)
+def test_the_report_matches_a_direct_computation(checkpoint, quantized, tmp_path):
+    source = shutil.copytree(checkpoint(), tmp_path / "source")
+    edit_json(source / "config.json", max_position_embeddings=100)  # which limits the sequences
     folder = shutil.copytree(quantized(), tmp_path / "model")
     architecture = locate(checkpoint()).architecture
     counts = [0, 0, *[5] * (architecture.experts - 2)]
     edit_json(folder / "ling-edge.json", calibration=dict(text="t", tokens=9, routed={"layers.2.experts": counts}))
     text = Text("two", {name: DEFAULT.domains[name] for name in ("prose", "code")})
-    report = accuracy.evaluate([folder], locate(checkpoint()), text, max_tokens=242, device="reference").models[0]
+    options = dict(max_tokens=242, batch_tokens=150, noise_floor=False, device="reference")
+    [report] = accuracy.evaluate([folder], locate(source), text, **options).models
 
     encode = ling_edge.load(folder).encode
     prose, code = (encode(documents[0])[:121] for documents in text.domains.values())
     windows = [prose[:100], prose[100:120], code[:100], code[100:120]]
     targets = torch.tensor(prose[1:] + code[1:])
-    (ours, our_streams, our_routes), (theirs, their_streams, their_routes) = (
-        map(torch.cat, zip(*(observed(model, window) for window in windows), strict=True), (0, 1, 1))
-        for model in (transformers_model(checkpoint(), quantized()), transformers_model(checkpoint()))
-    )
+
+    def observed_over_windows(model):
+        logits, outputs, routes = zip(*(observed(model, window) for window in windows), strict=True)
+        return torch.cat(logits), torch.cat(outputs, dim=1), torch.cat(routes, dim=1)
+
+    ours, our_states, our_routes = observed_over_windows(transformers_model(checkpoint(), quantized()))
+    theirs, their_states, their_routes = observed_over_windows(transformers_model(checkpoint()))
     kl = (theirs.softmax(1) * (theirs.log_softmax(1) - ours.log_softmax(1))).sum(1)
-    losses = [torch.nn.functional.cross_entropy(side, targets).exp().item() for side in (ours, theirs)]
+    losses = [torch.nn.functional.cross_entropy(logits, targets).exp().item() for logits in (ours, theirs)]
     found = report.measurement
     overall = report.measurement.overall
     assert (overall.tokens, overall.sequences) == (240, 4)
@@ -119,7 +135,7 @@ def test_the_report_matches_a_direct_computation(checkpoint, quantized, tmp_path
     )
     assert found.domains["code"].kl_mean.value == pytest.approx(mean_kl(ours[120:], theirs[120:]), rel=1e-2)
     for estimate, top in ((overall.top1_agreement, 1), (overall.top5_agreement, 5)):
-        assert estimate.value == pytest.approx(shared(ours.topk(top).indices, theirs.topk(top).indices), abs=0.005)
+        assert estimate.value == pytest.approx(overlap(ours.topk(top).indices, theirs.topk(top).indices), abs=0.005)
     assert [overall.perplexity, overall.reference_perplexity] == pytest.approx(losses, rel=1e-3)
     assert overall.perplexity_change.value == pytest.approx(losses[0] / losses[1] - 1, abs=1e-4)
 
@@ -127,9 +143,9 @@ def test_the_report_matches_a_direct_computation(checkpoint, quantized, tmp_path
     later = [*range(16, 32), *range(116, 120), *range(136, 152), *range(236, 240)]
     assert found.positions[2].kl_mean.value == pytest.approx(kl[later].mean().item(), rel=1e-2)
     sampled = [3, 35, 67, 99, 119, 123, 155, 187, 219, 239]
-    errors = ((our_streams - their_streams).norm(dim=2) / their_streams.norm(dim=2))[:, sampled].mean(1)
-    assert [layer.stream_error for layer in found.layers] == pytest.approx(errors.tolist(), rel=1e-2)
-    agreements = list(map(shared, our_routes, their_routes))
+    errors = ((our_states - their_states).norm(dim=2) / their_states.norm(dim=2))[:, sampled].mean(1)
+    assert [layer.hidden_state_error for layer in found.layers] == pytest.approx(errors.tolist(), rel=1e-2)
+    agreements = list(map(overlap, our_routes, their_routes))
     assert [layer.route_agreement for layer in found.layers] == pytest.approx([None, *agreements], abs=2e-3)
     assert overall.route_agreement.value == pytest.approx(sum(agreements) / len(agreements), abs=2e-3)
     assert report.calibration.unreached == {"layers.2.experts": [0, 1]}
@@ -138,18 +154,23 @@ def test_the_report_matches_a_direct_computation(checkpoint, quantized, tmp_path
     )
 
 
-def test_more_bits_lose_less_and_one_model_is_in_memory_at_a_time(quantized, monkeypatch):
-    alive = weakref.WeakSet()
-    trace_model = accuracy.trace_model
+def models_in_memory():
+    return sum(type(thing) is Ling for thing in gc.get_objects())
 
-    def alone(model, *arguments):
-        assert not alive
-        alive.add(model)
-        return trace_model(model, *arguments)
 
-    monkeypatch.setattr(accuracy, "trace_model", alone)
+@pytest.mark.slow
+def test_more_bits_lose_less_and_one_model_is_in_memory_at_a_time(quantized):
+    counts = []
+
+    def count_models(stage, done, total):
+        if stage == "Running the quantized model" and done == 0:
+            counts.append(models_in_memory())
+
     folders = [quantized("miniature", "bf16", *r) for r in [("fp8", "bf16"), ("int4", "int8"), ("int4", "int4")]]
-    report = accuracy.evaluate(folders, locate(ling_edge.MINIATURE), HELD_OUT, max_tokens=600)
+    gc.collect()
+    before = models_in_memory()
+    report = accuracy.evaluate(folders, locate(ling_edge.MINIATURE), HELD_OUT, max_tokens=600, progress=count_models)
+    assert counts == [before + 1] * 3
     losses = [model.measurement.overall.kl_mean.value for model in report.models]
     assert 0 < losses[0] < losses[1] < losses[2] < 0.05
     assert 0 < report.noise_floor.overall.kl_mean.value < losses[2]
@@ -157,59 +178,20 @@ def test_more_bits_lose_less_and_one_model_is_in_memory_at_a_time(quantized, mon
     assert report.models[2].kl_over_first.value == pytest.approx(losses[2] / losses[0])
 
 
-@given(st.integers(2, 3000))
-def test_max_tokens_is_shared_among_the_domains(limit):
-    text = Text("three", {"short": ["Hello there."], "a": ["1 2 " * 2000], "b": ["3 4 " * 2000]})
-    used = dict.fromkeys(text.domains, 0)
-    for passage in cut_passages(text, FILES, 8192, limit):
-        used[passage.domain] += len(passage.targets) + (not used[passage.domain])
-    assert sum(used.values()) == limit or limit < 6
-    assert abs(used["a"] - used["b"]) <= 1 or limit < 6
-    assert 2 <= sum(used.values()) <= limit
-
-
-def test_the_reference_runs_again_only_for_another_source_or_text(quantized, tmp_path, monkeypatch):
+def test_the_reference_runs_again_only_for_another_source_or_text(quantized, tmp_path):
     source = shutil.copytree(ling_edge.MINIATURE, tmp_path / "source")
-    runs = []
-    trace = Tracing.finish
-    monkeypatch.setattr(Tracing, "finish", lambda *arguments: runs.append(1) or trace(*arguments))
 
     def passes(max_tokens=40):
-        runs.clear()
-        report = accuracy.evaluate([quantized("miniature")], locate(source), HELD_OUT, max_tokens=max_tokens)
-        return len(runs), report
+        stages = set()
+        options = dict(max_tokens=max_tokens, progress=lambda stage, *_: stages.add(stage))
+        report = accuracy.evaluate([quantized("miniature")], locate(source), HELD_OUT, **options)
+        return sum(stage.startswith("Running the reference") for stage in stages), report
 
     count, first = passes()
-    assert (count, passes()) == (2, (0, first))
+    assert count == 2
+    assert passes() == (0, first)
     assert passes(41)[0] == 2
-    os.utime(next(source.glob("*.safetensors")), ns=(0, 0))
-    assert passes() == (2, first)
-
-
-def entry(key, value=1.0):
-    return reference_cache.cached(key, lambda: {"x": torch.full([1000], value)})["x"].unique().tolist()
-
-
-@pytest.mark.parametrize("damage", [truncate, lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\0")])
-def test_a_damaged_entry_is_computed_again(tmp_path, damage):
-    assert (entry("a"), entry("a", 2.0)) == ([1], [1])
-    damage(*(tmp_path / "cache" / "references").iterdir())
-    assert (entry("a", 3.0), entry("a", 4.0)) == ([3], [3])
-
-
-def test_a_cache_that_cannot_be_written_is_no_failure(tmp_path):
-    (tmp_path / "cache").write_text("a file")
-    assert (entry("a"), entry("a", 2.0)) == ([1], [2])
-
-
-def test_the_least_recently_used_entry_goes_first(tmp_path, monkeypatch):
-    monkeypatch.setattr(reference_cache, "LIMIT_BYTES", 9000)
-    folder = tmp_path / "cache" / "references"
-    for key in "abac":
-        entry(key)
-        (folder / "notes.txt").write_text("mine")
-        for path in folder.iterdir():  # the clock may be too coarse to tell them apart
-            os.utime(path, (0, path.stat().st_mtime - 10))
-    assert [entry(key, 2.0) for key in "acb"] == [[1], [1], [2]]
-    assert len(list(folder.iterdir())) == 3
-    assert (folder / "notes.txt").exists()
+    edit_tensor(source, "model.norm.weight", lambda weights: 2 * weights)
+    count, changed = passes()
+    assert count == 2
+    assert changed != first

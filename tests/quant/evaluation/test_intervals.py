@@ -1,3 +1,5 @@
+"""Confidence intervals, against their textbook forms and their coverage."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -35,10 +37,10 @@ def test_the_interval_is_that_of_leaving_each_sequence_out(sequences, positive):
 
 
 @given(SEQUENCES, st.sampled_from([0.5, 0.9, 0.99]))
-def test_a_quantile_lies_in_its_interval(sequences, share):
+def test_a_quantile_lies_in_its_interval(sequences, fraction):
     values, labels = flat(sequences)
-    value, (low, high) = quantile(values, labels, share)
-    assert value == pytest.approx(np.percentile(values, 100 * share))
+    value, (low, high) = quantile(values, labels, fraction)
+    assert value == pytest.approx(np.percentile(values, 100 * fraction))
     assert values.min() <= low <= value <= high <= values.max()
 
 
@@ -56,7 +58,7 @@ def test_pairing_cancels_what_sequences_share():
     assert ratio(0.9 * values, values, labels, positive=True).interval == pytest.approx((0.9, 0.9))
 
 
-@pytest.mark.parametrize("count", [4, 30])
+@pytest.mark.parametrize("count", [4, pytest.param(30, marks=pytest.mark.slow)])
 def test_intervals_cover_the_truth_when_tokens_are_skewed_and_alike(count):
     random = np.random.default_rng(0)
     labels = np.repeat(np.arange(count), 256)

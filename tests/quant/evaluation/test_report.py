@@ -45,7 +45,7 @@ class Page(HTMLParser):
 
 @pytest.fixture(autouse=True)
 def eighty_columns(monkeypatch):
-    monkeypatch.setattr(results, "_width", 80)
+    monkeypatch.setattr(results, "width", 80)
 
 
 def row(output, label):
@@ -55,15 +55,14 @@ def row(output, label):
 def test_one_model_keeps_its_keys_at_the_top(quantized, tmp_path):
     out = ling("eval", quantized("miniature"), *AGAINST, "--json", tmp_path / "r.json").out
     report = json.loads((tmp_path / "r.json").read_text())
-    assert (report["reference"], report["text"], report["tokens"], report["sequences"]) == (
-        "miniature",
-        "default",
-        293,
-        7,
-    )
+    assert (report["reference"], report["text"]) == ("miniature", "default")
+    assert (report["tokens"], report["sequences"]) == (293, 7)
+    assert list(report["layers"][0]) == ["stream_error", "route_agreement"]
+    assert "Hidden-state error" in out
     assert report["kl_median"] < report["kl_p90"] < report["kl_p99"] < report["kl_max"]
     low, high = report["intervals"]["kl_mean"]
-    assert 0 < report["noise_floor"]["kl_mean"] < report["kl_mean"] and low < report["kl_mean"] < high
+    assert 0 < report["noise_floor"]["kl_mean"] < report["kl_mean"]
+    assert low < report["kl_mean"] < high
     assert list(report["domains"]) == DOMAINS
     assert report["domains"]["czech"]["intervals"]["kl_mean"] is None  # it is one sequence
     assert report["calibration"] is None or report["calibration"]["tokens"] > 0
@@ -73,12 +72,13 @@ def test_one_model_keeps_its_keys_at_the_top(quantized, tmp_path):
     )
 
 
-@pytest.mark.parametrize("count", [3, 6])
+@pytest.mark.parametrize("count", [3, pytest.param(6, marks=pytest.mark.slow)])
 def test_models_side_by_side(quantized, tmp_path, count):
     folders = [quantized("miniature", "bf16", "int4", dense) for dense in ("int8", "int4")] * 3
-    for _ in range(2):  # an earlier result is replaced
-        result = ling("eval", *folders[:count], *AGAINST, "--json", tmp_path / "r.json", "--html", tmp_path / "r.html")
-        assert result.code == 0
+    outputs = "--json", tmp_path / "r.json", "--html", tmp_path / "r.html"
+    assert ling("eval", folders[0], *AGAINST, *outputs).code == 0
+    result = ling("eval", *folders[:count], *AGAINST, *outputs)  # an earlier result is replaced
+    assert result.code == 0
     models = json.loads((tmp_path / "r.json").read_text())["models"]
     assert [model["model"] for model in models[:3]] == [folders[0].name, folders[1].name, f"{folders[0].name} (2)"]
     assert [model["kl_over_first"] for model in models[:3]] == [

@@ -1,6 +1,5 @@
-import select
-import sys
-from contextlib import suppress
+"""`ling-edge chat` answers one prompt, or holds a conversation at the terminal."""
+
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,8 +17,8 @@ from ling_edge.cli.options import (
 )
 from ling_edge.cli.terminal.conversation import Conversation
 from ling_edge.cli.terminal.display import Bars, notify
+from ling_edge.cli.terminal.piped import is_terminal, read_piped_text
 from ling_edge.errors import LingEdgeError
-from ling_edge.text import decode_text
 
 if TYPE_CHECKING:
     from ling_edge.chat.model import Options
@@ -59,33 +58,17 @@ def chat(
         "seed": seed,
     }
     Sampling().updated(**options)  # a slip in these is better found before a download
-    if piped := prompt is None and not (sys.stdin and sys.stdin.isatty()):
-        prompt = _piped_text()
+    if not is_terminal():
+        parts = [prompt, read_piped_text(is_optional=prompt is not None)]
+        prompt = "\n\n".join(filter(None, parts))
     if prompt is not None and not prompt.strip():
         raise LingEdgeError("The prompt is empty. Give --prompt TEXT, pipe text in, or run from a terminal.")
     with Bars() as progress:
         loaded = ling_edge.load(
             model, device, context=context, gpu_memory=gpu_bytes, drafts=drafts, notify=notify, progress=progress
         )
-    if prompt is not None and not piped and _input_is_waiting():
-        prompt = "\n\n".join(filter(None, (prompt, _piped_text())))
     conversation = Conversation(loaded, system, think, options)
     if prompt is None:
         conversation.run()
     elif not conversation.ask(prompt):
         raise typer.Exit(_INTERRUPTED)
-
-
-def _piped_text() -> str:
-    return decode_text(sys.stdin.buffer.read(), "The piped input").rstrip("\n") if sys.stdin else ""
-
-
-def _input_is_waiting() -> bool:
-    """Scripts often leave stdin open with nothing coming, and --prompt must not hang on that."""
-    if not sys.stdin or sys.stdin.isatty():
-        return False
-    with suppress(OSError):  # Windows cannot poll a pipe
-        if not select.select([sys.stdin], [], [], 0)[0]:
-            notify("Nothing has arrived on stdin, so the prompt is answered alone.")
-            return False
-    return True

@@ -1,3 +1,5 @@
+"""`ling-edge demo` takes the built-in miniature through the main commands."""
+
 import shlex
 import tempfile
 from pathlib import Path
@@ -36,9 +38,8 @@ def demo(device: DeviceOption = Device.auto) -> None:
         quantize(str(ling_edge.MINIATURE), folder, report=False, device=device)
         results.rule("ling-edge eval")
         model = ling_edge.load(folder, device, notify=notify)
-        evaluate(
-            [str(folder)], str(ling_edge.MINIATURE), ling_edge.MINIATURE / "held_out.txt", device=Device(model.device)
-        )
+        held_out = ling_edge.MINIATURE / "held_out.txt"
+        evaluate([str(folder)], str(ling_edge.MINIATURE), held_out, device=Device(model.device))
         results.rule("ling-edge chat")
         conversation: list[dict[str, Any]] = []
         for question in QUESTIONS:

@@ -13,23 +13,27 @@ from ling_edge.errors import LingEdgeError
 
 
 class Device(StrEnum):
+    """These are the choices of --device."""
+
     auto = "auto"
     cpu = "cpu"
     cuda = "cuda"
 
 
 def _token_count(text: str | int) -> int:
-    """A default comes as a number."""
-    if not (
-        match := re.fullmatch(r"\s*(\d{1,12}|\d{1,3}(?:,\d{3}){1,3})\s*(k?)\s*", str(text), re.IGNORECASE | re.ASCII)
-    ):
+    """Typer passes an option's default through here too, as a number."""
+    match = re.fullmatch(r"\s*(\d{1,12}|\d{1,3}(?:,\d{3}){1,3})\s*(k?)\s*", str(text), re.IGNORECASE | re.ASCII)
+    if not match:
         raise typer.BadParameter(f"{text} is not a number of tokens, such as 8192 or 32K.")
-    return int(match[1].replace(",", "")) * (1024 if match[2] else 1)
+    digits, suffix = match.groups()
+    count = int(digits.replace(",", ""))
+    return count * 1024 if suffix else count
 
 
 def tokens_option(least: int = 0, **settings: Any) -> Any:
     def parse(text: str | int) -> int:
-        if (count := _token_count(text)) < least:
+        count = _token_count(text)
+        if count < least:
             raise typer.BadParameter(f"It must be at least {least}.")
         return count
 
@@ -61,7 +65,10 @@ def parse_size(option: str, text: str | None) -> int | None:
     match = re.fullmatch(r"\s*(\d{1,15}\.?\d*|\.\d+)\s*([kmgt])(i?)b?\s*", text, re.IGNORECASE | re.ASCII)
     if not match or not float(match[1]):
         raise LingEdgeError(f"{option} {text} is not a size. Give a number and a unit, such as 80GB or 74.5GiB.")
-    return round(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2].lower()) + 1))
+    number, prefix, binary = match.groups()
+    base = 1024 if binary else 1000
+    power = "kmgt".index(prefix.lower()) + 1
+    return round(float(number) * base**power)
 
 
 def check_json_target(path: Path | None) -> None:
@@ -73,7 +80,7 @@ def check_html_target(path: Path | None) -> None:
 
 
 def _check_target(option: str, path: Path | None, is_ours: Callable[[bytes], bool]) -> None:
-    """Before the work, so that a slip in the path neither wastes it nor replaces a file of another kind."""
+    """Runs before the work, so that a slip in the path neither wastes it nor replaces a file of another kind."""
     if path is None:
         return
     if path.is_dir() or not path.parent.is_dir():

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,6 +28,8 @@ _HELP = {
 
 
 class Conversation:
+    """A conversation keeps the messages so far, answers new ones, and carries out the commands that are typed."""
+
     def __init__(self, model: "Model", system: str | None, think: bool, options: "Options") -> None:
         self._model = model
         self._think = think
@@ -36,14 +38,15 @@ class Conversation:
         self._messages = self._opening
         self._retries = 0
         self._unanswered: list[Message] | None = None
-        self._own_files: set[Path] = set()  # that hold an earlier state of this very conversation
+        self._own_files: set[Path] = set()  # these hold this conversation, so /save may replace them
 
     def ask(self, text: str) -> bool:
-        """Returns whether the reply ran to its end."""
+        """Answers a new message, and returns whether the reply ran to its end."""
         self._retries = 0
         return self._answer([*self._messages, {"role": "user", "content": text}])
 
     def run(self) -> None:
+        """Reads messages and commands from the terminal until the user leaves."""
         commands: dict[str, Callable[[str], object]] = {
             "/retry": self._retry,
             "/reset": self._reset,
@@ -55,13 +58,11 @@ class Conversation:
         notify("/help lists the commands. Alt-Enter adds a line, Ctrl-C stops a reply, and Ctrl-D leaves.")
         for text in _typed_messages():
             word, _, rest = text.strip().partition(" ")
+            may_be_command = word.startswith("/") and "\n" not in rest
             try:
-                is_line = word.startswith("/") and "\n" not in rest
-                if is_line and word.lower() in commands:
+                if may_be_command and word.lower() in commands:
                     commands[word.lower()](rest.strip())
-                elif re.fullmatch(r"/[a-z?]+", text.strip()) or (
-                    is_line and difflib.get_close_matches(word, commands, 1, 0.8)
-                ):
+                elif may_be_command and _is_misspelt_command(word, rest, commands):
                     notify(f"There is no command {word}. /help lists them.")
                 else:
                     self.ask(text)
@@ -75,31 +76,38 @@ class Conversation:
     def _answer(self, asked: "list[Message]") -> bool:
         options = self._options.copy()
         self._unanswered = asked
-        if (seed := options.get("seed")) is not None:
+        seed = options.get("seed")
+        if seed is not None:
             options["seed"] = seed + self._retries
         with Bars() as progress:
             stream = self._model.stream(asked, think=self._think, progress=progress, **options)
             finished = show_reply(stream)
-        if finished or (stream.reply.usage.new_tokens and not self._retries):  # half a retry replaces no whole answer
+        # A stopped reply is kept as far as it got, but half a retry must not replace a whole answer.
+        keeps_part = stream.reply.usage.new_tokens > 0 and not self._retries
+        if finished or keeps_part:
             self._messages = [*asked, stream.reply.message]
             self._unanswered = None
         return finished
 
     def _retry(self, _: str) -> None:
-        answered = bool(self._messages) and self._messages[-1]["role"] == "assistant"
-        asked = self._unanswered or self._messages[: -1 if answered else None]
+        asked = self._unanswered or self._messages
+        if asked and asked[-1]["role"] == "assistant":
+            asked = asked[:-1]
         if not any(message["role"] == "user" for message in asked):
             raise LingEdgeError("There is no message to answer again.")
         self._retries += 1
         self._answer(asked)
 
     def _reset(self, _: str) -> None:
-        self._messages, self._unanswered, self._own_files = self._opening, None, set()
+        self._messages = self._opening
+        self._unanswered = None
+        self._own_files = set()
 
     def _save(self, name: str) -> None:
         from ling_edge.chat.saved import save_chat
 
-        if (path := _path("/save", name)).exists() and path not in self._own_files:
+        path = _path("/save", name)
+        if path.exists() and path not in self._own_files:
             raise LingEdgeError(f"{path} exists, and does not hold this conversation. Choose another name.")
         if not self._messages:
             raise LingEdgeError("There is nothing to save yet.")
@@ -110,8 +118,10 @@ class Conversation:
     def _load(self, name: str) -> None:
         from ling_edge.chat.saved import load_chat
 
-        self._messages, is_all = load_chat(path := _path("/load", name))
-        self._unanswered, self._own_files = None, {path} if is_all else set()
+        path = _path("/load", name)
+        self._messages, is_all = load_chat(path)
+        self._unanswered = None
+        self._own_files = {path} if is_all else set()
         if not is_all:
             notify("Only the messages' text and tool calls are used, and /save will not replace this file.")
         notify(f"Loaded {len(self._messages)} messages. The last begins: {self._messages[-1]['content'][:200]}")
@@ -123,11 +133,19 @@ class Conversation:
         notify(f"Thinking is {'on' if self._think else 'off'}. The next turn reads the conversation again.")
 
 
+def _is_misspelt_command(word: str, rest: str, commands: Iterable[str]) -> bool:
+    """A message may begin with a slash too, as one about /etc/hosts does."""
+    is_lone_word = not rest and re.fullmatch(r"/[a-z?]+", word)
+    return bool(is_lone_word or difflib.get_close_matches(word, commands, n=1, cutoff=0.8))
+
+
 def _path(command: str, name: str) -> Path:
     """Terminals put quotes around a file that is dragged in."""
-    if not (name := name.strip("'\"")):
+    name = name.strip("'\"")
+    if not name:
         raise LingEdgeError(f"Name a file, as in {command} chat.json.")
-    return Path(os.path.realpath(Path(name).expanduser() if name.startswith(("~/", "~\\")) else name))
+    path = Path(name).expanduser() if name.startswith(("~/", "~\\")) else Path(name)
+    return Path(os.path.realpath(path))
 
 
 def _typed_messages() -> Iterator[str]:
@@ -138,7 +156,8 @@ def _typed_messages() -> Iterator[str]:
 
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(always_prefer_tty=True))
+    output = create_output(always_prefer_tty=True)  # stdout may be a file that collects the answers
+    session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=output)
     while True:
         try:
             text = session.prompt()

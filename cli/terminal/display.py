@@ -8,7 +8,15 @@ from types import TracebackType
 
 from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    ProgressColumn,
+    SpinnerColumn,
+    TaskProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
 from rich.table import Table
 
 results = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -46,7 +54,7 @@ def show_table(rows: Iterable[tuple[str, str]]) -> None:
 
 
 class Bars:
-    """A `Progress` callback that draws the current stage, with the time left."""
+    """This is a `Progress` callback that draws the current stage, with the time left."""
 
     def __init__(self) -> None:
         self._bar: Progress | None = None
@@ -66,13 +74,10 @@ class Bars:
             return
         if self._bar is None or stage != self._stage:
             self._close()
-            estimate = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("left")
-            columns = (TextColumn(stage), *estimate) if total > 1 else (SpinnerColumn("line"), TextColumn(stage))
-            self._bar = Progress(*columns, console=messages, transient=True, speed_estimate_period=300)
+            self._bar = Progress(*_columns(stage, total), console=messages, transient=True, speed_estimate_period=300)
             self._bar.add_task(stage, total=total)
-            quiet = _QUIET_SECONDS if total > 1 else 0  # a single step reports nothing more until it is over
             self._stage = stage
-            self._due = now + (quiet if messages.is_terminal else _LOG_SECONDS)
+            self._due = now + _first_delay(total)
         task = self._bar.tasks[0]
         self._bar.update(task.id, completed=done)
         if now >= self._due and messages.is_terminal:
@@ -85,3 +90,16 @@ class Bars:
         if self._bar and self._bar.live.is_started:
             self._bar.stop()
         self._bar = None
+
+
+def _columns(stage: str, total: int) -> list[ProgressColumn]:
+    if total == 1:
+        return [SpinnerColumn("line"), TextColumn(stage)]
+    return [TextColumn(stage), BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("left")]
+
+
+def _first_delay(total: int) -> float:
+    """Returns the seconds until a new stage is shown. A single step reports nothing more, so it cannot wait."""
+    if not messages.is_terminal:
+        return _LOG_SECONDS
+    return _QUIET_SECONDS if total > 1 else 0

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
 
 
 def show_reply(stream: "ReplyStream") -> bool:
-    """Returns whether it ran to its end. Ctrl-C stops it."""
-    open_line = None
+    """Prints the reply, and returns whether it ran to its end. Ctrl-C stops it."""
+    open_line = None  # the console whose last line has not been ended
     finished = True
     try:
         for kind, text in stream:
@@ -29,9 +29,8 @@ def show_reply(stream: "ReplyStream") -> bool:
         if open_line:
             open_line.out()
     usage = stream.reply.usage
-    notes = [
-        f"reply of {usage.new_tokens:,}" + (f" at {usage.decode_speed:,.1f} tokens/s" if usage.decode_steps else "")
-    ]
+    speed = f" at {usage.decode_speed:,.1f} tokens/s" if usage.decode_steps else ""
+    notes = [f"reply of {usage.new_tokens:,}{speed}"]
     if usage.prefill_seconds:
         notes.append(f"prompt of {usage.prompt_tokens - usage.cached_tokens:,} at {usage.prefill_speed:,.1f} tokens/s")
     if usage.finish != "stop":

@@ -1,3 +1,5 @@
+"""Runs the `ling-edge` command inside the test's process."""
+
 import io
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -16,12 +18,14 @@ class Result(NamedTuple):
 
 
 def ling(*arguments, stdin=b""):
-    """Runs the command in this process. Anything that would be a traceback fails the test."""
+    """`stdin` is bytes, or what stands for sys.stdin. Anything that would be a traceback fails the test."""
+    if isinstance(stdin, bytes):
+        stdin = io.TextIOWrapper(io.BytesIO(stdin))
     out = io.StringIO()
     err = io.StringIO()
     with (
         patch.object(sys, "argv", ["ling-edge", *map(str, arguments)]),
-        patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin))),
+        patch.object(sys, "stdin", stdin),
         redirect_stdout(out),
         redirect_stderr(err),
         pytest.raises(SystemExit) as exit_,

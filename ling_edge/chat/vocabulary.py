@@ -61,7 +61,7 @@ class Vocabulary:
             encodings = self.tokenizer.encode_batch_fast(plain, add_special_tokens=False)
         except Exception as error:  # the library raises nothing narrower
             raise LingEdgeError(f"{self._path} cannot encode text ({error}). Download it again.") from None
-        tokens = []
+        tokens = list[int]()
         for encoding, marker in zip_longest(encodings, markers):
             tokens += encoding.ids
             if marker in self._special:

@@ -1,3 +1,5 @@
+"""The `export` command."""
+
 import time
 from collections import Counter
 from pathlib import Path
@@ -20,19 +22,19 @@ def export(
     started = time.perf_counter()
     located = locate(model)
     out = out.expanduser()
-    if located.converted and (size := located.download[1]):
-        notify(f"{located.label} needs a download of {decimal(size)}.")
+    _, download_bytes = located.download
+    if located.converted and download_bytes:
+        notify(f"{located.label} needs a download of {decimal(download_bytes)}.")
     with Bars() as progress:
-        layers = Counter(write(located, out, progress).values())
+        encodings = write(located, out, progress, notify=notify)
+    experts = []
+    for encoding, count in Counter(encodings.values()).items():
+        noun = "layer" if count == 1 else "layers"
+        experts.append(f"{encoding.label} in {count} {noun}")
     show_table(
         [
             ("Checkpoint", str(out)),
-            (
-                "Experts",
-                "; ".join(
-                    f"{encoding.label} in {count} layer{'s' * (count > 1)}" for encoding, count in layers.items()
-                ),
-            ),
+            ("Experts", "; ".join(experts)),
             ("Size", folder_size(out)),
             ("Time", f"{time.perf_counter() - started:.1f} s"),
             ("Status", "format-compatible; not loaded by vLLM or SGLang"),

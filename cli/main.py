@@ -31,7 +31,8 @@ app.command("demo")(demo.demo)
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # files get UTF-8, and a terminal what it can show
-            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+            encoding = None if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="replace")
     try:
         app(prog_name="ling-edge")
     except LingEdgeError as error:
@@ -40,10 +41,12 @@ def main() -> None:
         place = f": {error.filename}" if error.filename else ""
         show_error(f"{error.strerror or error}{place}. Check the path, its permissions and the free disk space.")
     except (MemoryError, RuntimeError) as error:
-        # torch reports a failed allocation or memory map as a plain RuntimeError.
-        if not isinstance(error, MemoryError) and not any(
-            s in str(error) for s in ("out of memory", "allocate memory")
-        ):
+        if not _is_out_of_memory(error):
             raise
         show_error("Out of memory. Close other programs, shorten the prompt, or on a GPU lower --gpu-memory.")
     sys.exit(1)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """torch reports a failed allocation or memory map as a plain RuntimeError."""
+    return isinstance(error, MemoryError) or "out of memory" in str(error) or "allocate memory" in str(error)

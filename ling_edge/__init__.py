@@ -5,13 +5,13 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ling_edge.errors import LingEdgeError
+from ling_edge.errors import DamagedModel, LingEdgeError
 from ling_edge.progress import Notify, Progress, no_progress
 
 if TYPE_CHECKING:
     from ling_edge.chat.model import Model
 
-__all__ = ["MINIATURE", "LingEdgeError", "load"]
+__all__ = ["MINIATURE", "DamagedModel", "LingEdgeError", "load"]
 
 _log = logging.getLogger(__name__)
 
@@ -35,12 +35,14 @@ def load(
     `device` is auto, cpu, cuda, or reference for the slow float32 twin of the kernels. `context`, in tokens, and
     `gpu_memory`, in bytes, are chosen to suit the machine unless they are given.
     `drafts` and `snapshot_memory`, in bytes, change only the speed.
+    Raises DamagedModel if the model's files do not match their stored checksums.
     """
     # Imported here because torch takes a second, and `ling-edge --help` imports this package.
     from ling_edge.chat.files import ChatFiles
     from ling_edge.chat.model import Model
     from ling_edge.engine.engine import SNAPSHOT_BYTES
     from ling_edge.format.folder import ModelFolder
+    from ling_edge.offload.plan import checked_context
     from ling_edge.quant.cache import runnable_folder
     from ling_edge.runtime.devices import check_device
     from ling_edge.runtime.startup import Limits, start_engine
@@ -50,4 +52,7 @@ def load(
     snapshots = SNAPSHOT_BYTES if snapshot_memory is None else snapshot_memory
     limits = Limits(context, gpu_memory, binding=bool(context or gpu_memory), drafts=drafts, snapshot_bytes=snapshots)
     folder = ModelFolder(runnable_folder(path, device, notify, progress))
-    return Model(folder, ChatFiles(folder.path, folder.config), start_engine(folder, device, limits, notify, progress))
+    checked_context(folder.architecture, context)  # before the files are read, which can take minutes
+    folder.verify(notify, progress)
+    files = ChatFiles(folder.path, folder.config)
+    return Model(folder, files, start_engine(folder, device, limits, notify, progress))

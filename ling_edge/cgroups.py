@@ -8,9 +8,13 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def control_folders(controller: str) -> Iterator[tuple[Path, int]]:
-    """Of this process's group and its ancestors, each with its cgroup version. Some may not exist."""
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+    """Yields the folders of this process's group and its ancestors, with their cgroup versions. Some may not exist."""
+    if not _MEMBERSHIP.exists():
+        return
+    for line in _MEMBERSHIP.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
+        version = 1 if controllers else 2
+        if version == 2 or controller in controllers.split(","):
             path = Path(group.lstrip("/"))
-            yield from ((_ROOT / controllers / level, 1 if controllers else 2) for level in (path, *path.parents))
+            for level in (path, *path.parents):
+                yield _ROOT / controllers / level, version

@@ -23,11 +23,12 @@ _CGROUP_FILES = {
 
 
 def available_ram() -> int:
+    """The bytes that this process could take, within its cgroup limits. Cached files count as free."""
     return max(0, min([psutil.virtual_memory().available, *_cgroup_rooms()]))
 
 
 def _cgroup_rooms() -> Iterator[int]:
-    """What each limit on this process or its ancestors leaves. Cached files count as free, since they give way."""
+    """Yields the bytes that each memory limit on this process or its ancestors leaves."""
     for folder, version in control_folders("memory"):
         limits, use, prefix = _CGROUP_FILES[version]
         for limit in (folder / name for name in limits):
@@ -38,7 +39,7 @@ def _cgroup_rooms() -> Iterator[int]:
 
 
 def pin_limit() -> int | None:
-    """Windows lets a GPU share half of the RAM, under WSL too."""
+    """The most RAM that can be pinned, if the system caps it. Windows allows half of the RAM, under WSL too."""
     on_windows = platform.system() == "Windows" or "microsoft" in platform.release().lower()
     return psutil.virtual_memory().total // 2 if on_windows else None
 
@@ -57,7 +58,7 @@ def pinned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
 
 
 def trim_heap() -> None:
-    """glibc seldom reuses the holes that torch's aligned buffers leave, yet keeps their pages until this."""
+    """Returns free heap pages to the system. glibc seldom reuses the holes that torch's aligned buffers leave."""
     if platform.libc_ver()[0] == "glibc":
         _libc().malloc_trim(0)
 

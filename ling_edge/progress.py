@@ -1,10 +1,13 @@
+"""The callbacks through which long work reports its progress and its notices."""
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 Progress = Callable[[str, int, int], None]
-"""Told the stage of some long work, the units done, and the units in all."""
+"""Is called with the stage of some long work, the units done, and the units in all."""
 
 Notify = Callable[[str], None]
+"""Is called with a sentence that the user should see."""
 
 COMPILING = "Preparing the kernels, which is slow only the first time"
 

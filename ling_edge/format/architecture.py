@@ -49,6 +49,8 @@ _REMEDY = "Use the config.json of a Ling 3.0 release, such as inclusionAI/Ling-3
 
 @dataclass(frozen=True)
 class Architecture:
+    """The sizes and constants of one Ling 3.0 model."""
+
     vocabulary: int
     hidden: int
     heads: int
@@ -79,7 +81,9 @@ class Architecture:
         return 2 * _TRAINED_CONTEXT if self.context == _TRAINED_CONTEXT and not self.yarn else self.context
 
     def stretched_to(self, context: int) -> "Architecture":
-        return self if context <= self.context else replace(self, yarn=Yarn(2.0, self.context), context=context)
+        if context <= self.context:
+            return self
+        return replace(self, yarn=Yarn(2.0, self.context), context=context)
 
     @property
     def mla_layers(self) -> int:
@@ -100,8 +104,8 @@ class Architecture:
         return _limit(self.expert_limits, layer)
 
     def mlp_limit(self, layer: int) -> float:
-        """The same for its shared expert. The leading dense MLPs are never clamped."""
-        return _limit(self.shared_limits if self.is_moe(layer) else (), layer)
+        """The SwiGLU clamp of a layer's shared expert. The leading dense MLPs are never clamped."""
+        return _limit(self.shared_limits, layer) if self.is_moe(layer) else float("inf")
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Architecture":
@@ -130,7 +134,7 @@ class Architecture:
             routed_scale=_real(config, "routed_scaling_factor"),
             expert_limits=_limits(config, "expert_swiglu_limit_list"),
             shared_limits=_limits(config, "share_expert_swiglu_limit_list"),
-            decay_floor=_real(config, "kda_lower_bound"),
+            decay_floor=_real(config, "kda_lower_bound", sign=-1),
             epsilon=_real(config, "rms_norm_eps"),
             rope_theta=_real(config | rope, "rope_theta"),
             yarn=yarn,
@@ -154,7 +158,10 @@ class Architecture:
 
 
 def _require_ling3(config: dict[str, Any]) -> None:
-    name = str((config.get("architectures") or [config.get("model_type", "unnamed")])[0])
+    names = config.get("architectures") or [config.get("model_type", "unnamed")]
+    if not isinstance(names, list):
+        raise LingEdgeError(f"config.json has architectures = {names!r}, which must be a list. {_REMEDY}")
+    name = str(names[0])
     if name.startswith("BailingMoeV2"):
         raise LingEdgeError(f"This is a Ling 2.x model ({name}). ling-edge runs Ling 3.0 only. {_REMEDY}")
     if name not in ("BailingMoeV3ForCausalLM", "BailingHybridForCausalLM"):
@@ -172,7 +179,10 @@ def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     older, newer = (config.get(key) or {} for key in ("rope_scaling", "rope_parameters"))
     if not (isinstance(older, dict) and isinstance(newer, dict)):
         raise LingEdgeError(f"config.json's rope_scaling and rope_parameters must be objects or null. {_REMEDY}")
-    return newer | older | ({"rope_type": older["type"]} if "type" in older else {})
+    settings = newer | older
+    if "type" in older:
+        settings["rope_type"] = older["type"]
+    return settings
 
 
 def _yarn(rope: dict[str, Any]) -> Yarn | None:
@@ -198,10 +208,10 @@ def _count(config: dict[str, Any], *spellings: str, least: int = 1, step: int = 
     return value
 
 
-def _real(config: dict[str, Any], key: str) -> float:
+def _real(config: dict[str, Any], key: str, sign: int = 1) -> float:
     value = config.get(key)
-    if not (isinstance(value, int | float) and 0 < (-value if key == "kda_lower_bound" else value) < 1e30):
-        wanted = "negative" if key == "kda_lower_bound" else "positive"
+    if not (isinstance(value, int | float) and 0 < sign * value < 1e30):
+        wanted = "positive" if sign > 0 else "negative"
         raise LingEdgeError(f"config.json has {key} = {value!r}, which must be a {wanted} number. {_REMEDY}")
     return float(value)
 

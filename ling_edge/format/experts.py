@@ -12,6 +12,8 @@ PAGE = 16384  # a multiple of every platform's page size
 
 @dataclass(frozen=True)
 class RecordLayout:
+    """The place of each matrix in the record of one routed expert."""
+
     scheme: Scheme
     hidden: int
     width: int
@@ -29,7 +31,7 @@ class RecordLayout:
         return self.used_bytes + -self.used_bytes % PAGE
 
     def matrices(self, record: Tensor) -> tuple[Matrix, Matrix]:
-        """Views of gate_up and down in a record, uint8 [record_bytes]."""
+        """Returns views of gate_up and down in a record, uint8 [record_bytes]."""
         gate_up = record[: self.down_offset].view(-1, self.scheme.tile_bytes(self.hidden))
         down = record[self.down_offset : self.used_bytes].view(-1, self.scheme.tile_bytes(self.width))
         return (

@@ -1,34 +1,30 @@
 """Opens a model folder. Weights are memory-mapped, never copied or repacked."""
 
 import mmap
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from ling_edge import host_memory
-from ling_edge.errors import LingEdgeError
-from ling_edge.format.architecture import Architecture
+from ling_edge.errors import DamagedModel
 from ling_edge.format.integrity import refuse_pointer
 from ling_edge.format.json_file import read_json
 from ling_edge.format.manifest import Manifest
-from ling_edge.format.schemes import DENSE_SCHEMES
-from ling_edge.format.tensors import Kind, Stored, stored_files
-from ling_edge.format.verification import find_differences, refuse_damage
+from ling_edge.format.tensors import Stored, stored_files
+from ling_edge.format.verification import find_differences, refuse_damage, remedy
 from ling_edge.format.weights import Weights
 from ling_edge.progress import Notify, Progress
 
-_REMEDY = "Copy or download the model's folder again, or quantize again."
-
 
 class ModelFolder(Weights):
+    """A quantized model on disk. Opening it checks the tensors' shapes, and `verify` checks their contents."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = Manifest.read(path)
-        self.config = read_json(path / "config.json")
-        architecture = replace(Architecture.from_config(self.config), mtp_layers=self.manifest.mtp_layers)
+        self.config = read_json(path / "config.json", remedy(path, ["config.json"]))
+        architecture = self.manifest.stored_architecture(self.config)
         super().__init__(architecture, self.manifest.schemes)
         for file, contents in stored_files(architecture).items():
             self._map(path / file, contents)
@@ -39,12 +35,13 @@ class ModelFolder(Weights):
 
     def page_in(self, progress: Progress) -> bool:
         """Touches the weights in order, if they fit in RAM. Page faults in the middle of a reply cost far more."""
-        done, total = 0, self.running_bytes()
+        total = self.running_bytes()
         if total >= host_memory.available_ram():
             return False
         tensors = [self.tensors[name] for name in self.running_tensors()]
         for tensor in tensors:
             host_memory.prefer_huge_pages(tensor)
+        done = 0
         for tensor in tensors:
             tensor.view(torch.uint8).flatten()[:: mmap.PAGESIZE].max()
             done += tensor.nbytes
@@ -56,14 +53,16 @@ class ModelFolder(Weights):
     def _map(self, file: Path, contents: list[Stored]) -> None:
         refuse_pointer(file)
         try:
-            tensors = load_file(file)
+            tensors = self.files.map(file, self.manifest.checksums.get(file.name))
+        except PermissionError:
+            raise
         except (OSError, SafetensorError) as error:
-            raise LingEdgeError(f"{file} is missing or truncated ({error}). {_REMEDY}") from None
+            advice = remedy(self.path, [file.name])
+            raise DamagedModel(f"{file} is missing or truncated ({error}). {advice}") from None
         for stored in contents:
             # Kernels trust these shapes and do no bounds checks.
             tensor = tensors.get(stored.name)
-            scheme = self.schemes.get(stored.name)
-            readable = stored.kind is Kind.EXPERTS or scheme in (None, *DENSE_SCHEMES)
-            if tensor is None or not readable or (tensor.dtype, tensor.shape) != stored.on_disk(scheme):
-                raise LingEdgeError(f"{stored.name} in {file} is missing or does not match config.json. {_REMEDY}")
+            if tensor is None or (tensor.dtype, tensor.shape) != stored.on_disk(self.schemes.get(stored.name)):
+                advice = remedy(self.path, [file.name, "config.json"])
+                raise DamagedModel(f"{stored.name} in {file} is missing or does not match config.json. {advice}")
             self.tensors[stored.name] = tensor

@@ -10,6 +10,8 @@ ROPE = 64
 
 
 class Yarn(NamedTuple):
+    """The settings with which YaRN stretches the rotary positions."""
+
     factor: float
     trained: int  # the context before stretching
     fast_turns: float = 32.0  # a pair that turns more often in that context is left alone
@@ -18,15 +20,23 @@ class Yarn(NamedTuple):
 
 
 def rotation_table(capacity: int, theta: float, yarn: Yarn | None = None) -> Tensor:
-    """[capacity, 32, 2]. Angles are float32 products, as in training: exact ones differ at long positions."""
+    """Returns each position's cosines and sines, [capacity, 32, 2].
+
+    Angles are float32 products, as in training: exact ones differ at long positions.
+    """
     periods = theta ** (torch.arange(0, ROPE, 2, dtype=torch.float32) / ROPE)
     gain = 1.0
     frequencies = 1.0 / periods
     if yarn:
-        fast, slow = (ROPE / 2 * math.log(yarn.trained / (2 * math.pi * turns), theta) for turns in yarn[2:4] if turns)
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), ROPE - 1)
+        first = max(math.floor(_pair_that_turns(yarn.fast_turns, yarn.trained, theta)), 0)
+        last = min(math.ceil(_pair_that_turns(yarn.slow_turns, yarn.trained, theta)), ROPE - 1)
         kept = 1 - ((torch.arange(ROPE // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)
         frequencies = 1.0 / (yarn.factor * periods) * (1 - kept) + frequencies * kept
         gain = yarn.gain or 1 + 0.1 * math.log(yarn.factor)
     angles = torch.arange(capacity, dtype=torch.float32)[:, None] * frequencies
     return torch.stack([angles.cos(), angles.sin()], dim=-1) * gain
+
+
+def _pair_that_turns(turns: float, context: int, theta: float) -> float:
+    """The index, not a whole one, of the pair that turns that many times over the context."""
+    return ROPE / 2 * math.log(context / (2 * math.pi * turns), theta)

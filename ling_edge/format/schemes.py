@@ -1,8 +1,9 @@
 """How a matrix is stored. CPU and GPU kernels both read this layout as it lies.
 
 A matrix is a run of tiles of 16 rows. A tile holds its codes as 32-bit words [columns / per_word, 16], each word
-being consecutive columns of one row, and then each of its sides, such as the scales [columns / group, 16]. So one
-64-byte vector holds the same columns of 16 rows, and a dot product needs no sum across lanes.
+being consecutive columns of one row, and then each field of its scale metadata, such as the scales
+[columns / group, 16]. So one 64-byte vector holds the same columns of 16 rows, and a dot product needs no sum across
+lanes.
 """
 
 import functools
@@ -25,7 +26,7 @@ ZERO_PARTS = 8
 
 
 class ScaleMetadata(NamedTuple):
-    """Numbers that lie beside the codes."""
+    """One field of the numbers that are stored beside the codes, such as the scales or the shifts."""
 
     dtype: torch.dtype
     group: int | None  # the columns that share one; None is the whole row
@@ -36,6 +37,8 @@ class ScaleMetadata(NamedTuple):
 
 @dataclass(frozen=True)
 class Scheme:
+    """A way of storing weights: the width of a code, and the scale metadata that turns codes into values."""
+
     name: str  # in manifests
     code: str  # for short
     bits: int
@@ -44,11 +47,13 @@ class Scheme:
 
     @property
     def group(self) -> int:
-        """The columns that one entry of the first side covers."""
-        return self.metadata[0].group or 0 if self.metadata else 0
+        """The columns that one scale covers, or 0 if there are no groups."""
+        if not self.metadata:
+            return 0
+        return self.metadata[0].group or 0
 
     def code_bytes(self, columns: int) -> int:
-        """Of one tile."""
+        """The size of one tile's codes."""
         return TILE * columns * self.bits // 8
 
     def metadata_offset(self, field: int, columns: int) -> int:
@@ -77,6 +82,8 @@ BY_CODE = {scheme.code: scheme for scheme in SCHEMES}
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
+    """A weight matrix, packed into tiles in some scheme."""
+
     tiles: Tensor  # uint8 [padded rows / 16, tile bytes]
     scheme: Scheme
     rows: int
@@ -84,7 +91,7 @@ class Matrix:
 
     @classmethod
     def pack(cls, scheme: Scheme, codes: Tensor, *metadata: Tensor) -> "Matrix":
-        """From codes [rows, columns], uint8 (bfloat16 for BF16), and each side [rows, columns / its group]."""
+        """Packs uint8 codes [rows, columns] (bfloat16 for BF16), and each metadata field [rows, columns / group]."""
         rows, columns = codes.shape
         if scheme.bits == 4:
             # Byte b of a word holds columns b and b + 4, so each nibble plane is a run of four columns.
@@ -115,7 +122,7 @@ class Matrix:
 
 
 def dequantize(scheme: Scheme, codes: Tensor, *metadata: Tensor) -> Tensor:
-    """The float32 weights [rows, columns] that unpacked codes and sides stand for."""
+    """The float32 weights [rows, columns] that unpacked codes and scale metadata stand for."""
     if scheme is BF16:
         return codes.float()
     if scheme is ROTATED:
@@ -126,9 +133,10 @@ def dequantize(scheme: Scheme, codes: Tensor, *metadata: Tensor) -> Tensor:
     values = codes.view(torch.float8_e4m3fn) if scheme is FP8 else codes
     groups = values.float().unflatten(1, (-1, scheme.group))
     scales = metadata[0][..., None]
-    return (groups * scales - metadata[1][..., None] if scheme is SHIFTED else (groups - scheme.zero) * scales).flatten(
-        1
-    )
+    if scheme is SHIFTED:
+        shifts = metadata[1][..., None]
+        return (groups * scales - shifts).flatten(1)
+    return ((groups - scheme.zero) * scales).flatten(1)
 
 
 def rotated_zero(offsets: Tensor) -> Tensor:
@@ -137,7 +145,10 @@ def rotated_zero(offsets: Tensor) -> Tensor:
 
 
 def hadamard(x: Tensor) -> Tensor:
-    """Of each 16 consecutive columns. It keeps lengths and is its own inverse, so W x = hadamard(W) hadamard(x)."""
+    """Transforms each 16 consecutive columns.
+
+    The transform keeps lengths and is its own inverse, so W x = hadamard(W) hadamard(x).
+    """
     return (x.unflatten(-1, (-1, HADAMARD)) @ _hadamard_matrix(x.device)).flatten(-2)
 
 

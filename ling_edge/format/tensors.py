@@ -18,6 +18,8 @@ PUBLISHED_IN_FLOAT32 = ("A_log", "dt_bias", "expert_bias")  # by the ends of the
 
 
 class Kind(Enum):
+    """The role of a stored tensor, which decides how precisely it is kept."""
+
     DENSE = auto()  # a large matrix, in the scheme that the user chose
     EXACT = auto()  # a small or sensitive matrix, in bf16 tiles
     EXPERTS = auto()  # a record per routed expert, from its gate, up and down
@@ -27,7 +29,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Stored:
-    """The rows of `parts`, joined in order, then passed through `arrange` where there is one."""
+    """One tensor of a model folder: the rows of `parts` joined in order, then passed through `arrange` if it is set."""
 
     name: str
     kind: Kind
@@ -37,7 +39,7 @@ class Stored:
 
     @functools.cached_property
     def shape(self) -> Shape:
-        """Before packing. For experts it is [experts, width, hidden]."""
+        """The shape before packing. For experts it is [experts, width, hidden]."""
         shapes = list(self.parts.values())
         if self.kind is Kind.EXPERTS:
             return (len(shapes) // 3, *shapes[0])
@@ -50,7 +52,8 @@ class Stored:
 
     def on_disk(self, scheme: Scheme | None) -> tuple[torch.dtype, Shape]:
         if scheme is None:
-            return torch.bfloat16 if self.kind is Kind.EMBEDDING else torch.float32, self.shape
+            dtype = torch.bfloat16 if self.kind is Kind.EMBEDDING else torch.float32
+            return dtype, self.shape
         if self.kind is Kind.EXPERTS:
             return torch.uint8, (self.shape[0], self.record_layout(scheme).record_bytes)
         return torch.uint8, scheme.packed_shape(*self.shape)
@@ -85,13 +88,15 @@ def end_tensors(a: Architecture) -> Iterator[Stored]:
 
 
 def layer_tensors(a: Architecture, layer: int) -> list[Stored]:
+    attention = _mla(a) if a.is_mla(layer) else _kda(a)
     tensors = [
         *_feed_forward(a, layer),
-        *(_mla(a) if a.is_mla(layer) else _kda(a)),
+        *attention,
         Stored("attention_norm", Kind.FLOATS, {"input_layernorm.weight": (a.hidden,)}),
         Stored("mlp_norm", Kind.FLOATS, {"post_attention_layernorm.weight": (a.hidden,)}),
-        *(_mtp(a) if layer >= a.layers else ()),
     ]
+    if layer >= a.layers:
+        tensors += _mtp(a)
     return [
         Stored(
             f"layers.{layer}.{stored.name}",

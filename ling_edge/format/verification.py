@@ -65,15 +65,19 @@ def refuse_damage(folder: Path, differences: list[Difference], notify: Notify) -
     """Raises DamagedModel unless only settings differ, each of which gets a notice."""
     damaged = [each for each in differences if not each.is_setting]
     if damaged:
-        faults = [f"{each.name} is {each.fault}" for each in damaged[:_NAMED_FILES]]
-        if len(damaged) > _NAMED_FILES:
-            faults.append(f"and {len(damaged) - _NAMED_FILES} more files differ")
-        advice = remedy(folder, [each.name for each in damaged])
-        if all(each.is_text for each in damaged):
-            advice += f" If you made the change on purpose, run `{_accepting(folder)}`."
-        raise DamagedModel(f"{folder} is not as it was written: {', '.join(faults)}. {advice}")
+        raise damage_error(folder, damaged)
     for each in differences:
         notify(f"{each.name} is {each.fault}, so replies may differ. `{_accepting(folder)}` ends this notice.")
+
+
+def damage_error(folder: Path, differences: list[Difference]) -> DamagedModel:
+    faults = [f"{each.name} is {each.fault}" for each in differences[:_NAMED_FILES]]
+    if len(differences) > _NAMED_FILES:
+        faults.append(f"and {len(differences) - _NAMED_FILES} more")
+    advice = remedy(folder, [each.name for each in differences])
+    if all(each.is_text for each in differences):
+        advice += f" If you made the change on purpose, run `{_accepting(folder)}`."
+    return DamagedModel(f"{folder} is not as it was written: {', '.join(faults)}. {advice}")
 
 
 def remedy(folder: Path, names: list[str]) -> str:

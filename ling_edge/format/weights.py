@@ -4,17 +4,21 @@ from torch import Tensor
 
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.experts import RecordLayout
+from ling_edge.format.mapping import MappedFiles
 from ling_edge.format.schemes import Matrix, Scheme
 from ling_edge.format.tensors import stored_tensors
 
 
 class Weights:
+    """The tensors of a model, with their shapes and schemes. The sizes are known before any tensor is there."""
+
     def __init__(self, architecture: Architecture, schemes: dict[str, Scheme]) -> None:
-        """`tensors` starts empty."""
+        """`tensors` and `files` start empty."""
         self.architecture = architecture
         self.schemes = schemes
         self.stored = {stored.name: stored for stored in stored_tensors(architecture)}
         self.tensors: dict[str, Tensor] = {}
+        self.files = MappedFiles()
 
     def matrix(self, name: str) -> Matrix:
         return Matrix(self.tensors[name], self.schemes[name], *self.stored[name].shape)
@@ -26,7 +30,7 @@ class Weights:
         return self.stored[name].size(self.schemes.get(name))
 
     def running_tensors(self) -> list[str]:
-        """Those that every backend holds: all but the embedding and the MTP layers."""
+        """Names the tensors that every backend holds: all but the embedding and the MTP layers."""
         prefixes = ("head", "norm", *(f"layers.{layer}." for layer in range(self.architecture.layers)))
         return [name for name in self.stored if name.startswith(prefixes)]
 

@@ -13,7 +13,7 @@ from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.schemes import BF16, FP8, INT4
 from ling_edge.format.tensors import Kind, Stored, stored_files
-from ling_edge.progress import Progress, no_progress
+from ling_edge.progress import Notify, Progress, no_notices, no_progress
 from ling_edge.quant.export.encodings import ENCODINGS, Encoding, quantization_config
 from ling_edge.quant.export.unpack import expert_matrices, plain_tensors
 from ling_edge.quant.output.folder import Contents, copy_chat_files, leftovers, remove_leftovers, writing
@@ -29,7 +29,11 @@ _REMEDY = "Make a model with `ling-edge quantize --portable SOURCE MODEL`, and e
 
 
 def export(
-    source: Source, out: Path, progress: Progress = no_progress, shard_bytes: int = _SHARD_BYTES
+    source: Source,
+    out: Path,
+    progress: Progress = no_progress,
+    shard_bytes: int = _SHARD_BYTES,
+    notify: Notify = no_notices,
 ) -> dict[int, Encoding]:
     """Returns the encoding of each layer's routed experts."""
     if not source.converted:
@@ -37,13 +41,16 @@ def export(
     leftovers(out, _CHECKPOINT)
     require_space(source.download)
     folder = ModelFolder(source.fetch(progress))
+    _require_portable_schemes(folder)  # before the files are read, which can take minutes
+    folder.verify(notify, progress)
     ChatFiles(folder.path, folder.config)  # a bad tokenizer is better found before the work than after
     config = _publisher_config(folder)
     encodings = _encodings(folder, progress)
     config["quantization_config"] = quantization_config(encodings)
     shards = _sharded(_modules(folder, encodings), shard_bytes)
     weight_map = {tensor.name: file for file, tensors in shards.items() for tensor in tensors}
-    done, total = 0, sum(tensor.size for tensors in shards.values() for tensor in tensors)
+    total = sum(tensor.size for tensors in shards.values() for tensor in tensors)
+    done = 0
 
     def counted(tensor: LazyTensor) -> Iterator[Tensor]:
         nonlocal done
@@ -57,7 +64,11 @@ def export(
         seal(json.dumps(config, indent=2))
         copy_chat_files(folder.path, out)
         for file, tensors in shards.items():
-            write_safetensors(out / file, [t._replace(pieces=counted(t)) for t in tensors], {"format": "pt"})
+            counting = [tensor._replace(pieces=counted(tensor)) for tensor in tensors]
+            try:
+                write_safetensors(out / file, counting, {"format": "pt"})
+            finally:  # a source that was cut short makes the write itself fail
+                folder.files.check()
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (out / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
     return encodings
@@ -67,7 +78,8 @@ def _publisher_config(folder: ModelFolder) -> dict[str, Any]:
     if folder.config.get("architectures") != ["BailingMoeV3ForCausalLM"]:
         raise LingEdgeError(
             f"{folder.path / 'config.json'} was saved by transformers, which renames the settings that vLLM and SGLang "
-            "read. Replace it with the config.json of the Ling 3.0 release that the model comes from."
+            "read. Replace it with the config.json of the Ling 3.0 release that the model comes from, and "
+            "then run `ling-edge verify --accept-edits` on the model."
         )
     config = {key: value for key, value in folder.config.items() if key != "auto_map"}
     return config | {
@@ -76,22 +88,36 @@ def _publisher_config(folder: ModelFolder) -> dict[str, Any]:
     }
 
 
-def _encodings(folder: ModelFolder, progress: Progress) -> dict[int, Encoding]:
-    """One for each layer, since the engines apply its first expert's to all. Refuses a model that is not portable."""
+def _require_portable_schemes(folder: ModelFolder) -> None:
     for name, scheme in folder.manifest.schemes.items():
-        if scheme not in ((INT4, FP8) if folder.stored[name].kind is Kind.EXPERTS else (BF16,)):
+        portable = (INT4, FP8) if folder.stored[name].kind is Kind.EXPERTS else (BF16,)
+        if scheme not in portable:
             raise _not_portable(folder, f"{name} is stored as {scheme.name}")
+
+
+def _encodings(folder: ModelFolder, progress: Progress) -> dict[int, Encoding]:
+    """Chooses an encoding for each layer, and refuses scales that none can hold.
+
+    A layer cannot mix them, since the engines apply its first expert's to all.
+    """
     layers = [stored for stored in folder.stored.values() if stored.kind is Kind.EXPERTS]
     encodings = {}
     for done, stored in enumerate(layers, 1):
-        fitting = (e for e in ENCODINGS if all(e.holds(matrix) for _, matrix in expert_matrices(folder, stored)))
-        if (encoding := next(fitting, None)) is None:
+        encoding = _fitting_encoding(folder, stored)
+        if encoding is None:
             signed = folder.manifest.schemes[stored.name] is INT4
             fault = "negative scales" if signed else "fp8 scales that are neither by row nor by 128x128 block"
             raise _not_portable(folder, f"{stored.name} has {fault}")
         encodings[_layer(stored)] = encoding
         progress("Checking the scales", done, len(layers))
     return encodings
+
+
+def _fitting_encoding(folder: ModelFolder, stored: Stored) -> Encoding | None:
+    for encoding in ENCODINGS:
+        if all(encoding.holds(matrix) for _, matrix in expert_matrices(folder, stored)):
+            return encoding
+    return None
 
 
 def _not_portable(folder: ModelFolder, cause: str) -> LingEdgeError:
@@ -104,16 +130,17 @@ def _layer(stored: Stored) -> int:
 
 
 def _modules(folder: ModelFolder, encodings: dict[int, Encoding]) -> Iterator[list[LazyTensor]]:
-    """The tensors that stand for each of the publisher's."""
+    """Yields, for each of the publisher's tensors, the tensors that stand for it."""
     for contents in stored_files(folder.architecture).values():
         yield from ([tensor] for tensor in plain_tensors(folder, contents))
         for stored in contents:
             if stored.kind is Kind.EXPERTS:
-                yield from (encodings[_layer(stored)].tensors(*named) for named in expert_matrices(folder, stored))
+                for name, matrix in expert_matrices(folder, stored):
+                    yield encodings[_layer(stored)].tensors(name, matrix)
 
 
 def _sharded(modules: Iterable[list[LazyTensor]], limit: int) -> dict[str, list[LazyTensor]]:
-    """Codes stay in one file with their scales, for the tools that convert a file at a time."""
+    """Divides the tensors among files. Codes stay with their scales, for the tools that convert a file at a time."""
     shards: list[list[LazyTensor]] = []
     room = 0
     for tensors in modules:

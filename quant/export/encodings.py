@@ -17,6 +17,8 @@ _IGNORE = r"re:(?!.*\.experts(\.|$)).*"
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
+    """One way in which compressed-tensors stores an expert's matrix, with the settings that declare it."""
+
     label: str
     scheme: Scheme
     format: str
@@ -32,9 +34,11 @@ class Encoding:
         return bool((blocks >= 0).all() and (blocks == blocks[:, :1, :, :1]).all())
 
     def tensors(self, name: str, matrix: Matrix) -> list[LazyTensor]:
-        """What takes the place of the publisher's tensor `name`. Nothing is read before it is written."""
+        """Returns what takes the place of the publisher's tensor `name`. Nothing is read before it is written."""
         rows, columns = matrix.rows, matrix.columns
-        scale_shape = rows // self.shared[0], 1 if self.shared[1] is None else columns // self.scheme.group
+        shared_rows, shared_groups = self.shared
+        scales_per_row = 1 if shared_groups is None else columns // self.scheme.group
+        scale_shape = rows // shared_rows, scales_per_row
         scale = LazyTensor(f"{name}_scale", self.scheme.metadata[0].dtype, scale_shape, self._scales(matrix))
         if self.scheme is FP8:
             return [LazyTensor(name, torch.float8_e4m3fn, (rows, columns), self._codes(matrix)), scale]
@@ -52,7 +56,7 @@ class Encoding:
         yield self._scale_blocks(matrix)[:, 0, :, 0].flatten()
 
     def _scale_blocks(self, matrix: Matrix) -> Tensor:
-        """[row blocks, rows that share, group blocks, groups that share]"""
+        """Returns the scales as [row blocks, rows that share, group blocks, groups that share]."""
         (scales,) = matrix.metadata()
         rows, groups = self.shared
         return scales.unflatten(1, (-1, groups or scales.shape[1])).unflatten(0, (-1, rows))
@@ -111,5 +115,5 @@ def quantization_config(layers: dict[int, Encoding]) -> dict[str, Any]:
 
 
 def _target(layers: list[int]) -> str:
-    """SGLang's names for these modules lack `mlp`."""
+    """Returns a pattern for those layers' experts. SGLang's names for these modules lack `mlp`."""
     return rf"re:.*\.layers\.({'|'.join(map(str, layers))})\.(mlp\.)?experts\.\d+\.(gate|up|down)_proj$"

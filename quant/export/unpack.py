@@ -16,7 +16,7 @@ _ROWS_AT_ONCE = 1024
 
 
 def expert_matrices(folder: ModelFolder, stored: Stored) -> Iterator[tuple[str, Matrix]]:
-    """Views of each gate, up and down, by the publisher's names."""
+    """Yields views of each gate, up and down, by the publisher's names."""
     layout = folder.record_layout(stored.name)
     names = iter(stored.parts)
     for record in folder.tensors[stored.name]:
@@ -27,7 +27,7 @@ def expert_matrices(folder: ModelFolder, stored: Stored) -> Iterator[tuple[str, 
 
 
 def plain_tensors(folder: ModelFolder, contents: list[Stored]) -> Iterator[LazyTensor]:
-    """All of one file's but the routed experts. Nothing is read before it is written."""
+    """Yields one file's tensors, except the routed experts. Nothing is read before it is written."""
     holders: dict[tuple[str, ...], list[Stored]] = {}  # kv_b_proj is split between two
     for stored in contents:
         if stored.kind is not Kind.EXPERTS:

@@ -1,3 +1,5 @@
+"""A config is read as the publisher means it, or refused."""
+
 import math
 
 import pytest
@@ -20,12 +22,9 @@ def test_tiny_has_an_integer_bound_null_limits_and_a_query_lora():
     config = build_config("tiny")
     assert (repr(config["kda_lower_bound"]), config["expert_swiglu_limit_list"]) == ("-5", None)
     tiny = Architecture.from_config(config)
-    assert (tiny.decay_floor, tiny.query_rank, tiny.expert_limit(23), tiny.mlp_limit(23)) == (
-        -5,
-        256,
-        math.inf,
-        math.inf,
-    )
+    assert tiny.decay_floor == -5
+    assert tiny.query_rank == 256
+    assert tiny.expert_limit(23) == tiny.mlp_limit(23) == math.inf
 
 
 def test_flash_clamps_its_late_layers_and_not_its_mtp_layer():
@@ -47,6 +46,7 @@ def test_the_same_names_have_other_shapes_in_kda_and_mla_layers():
         ({"architectures": ["BailingMoeV2ForCausalLM"]}, "Ling 2.x"),
         ({"architectures": ["BailingMoeV2_5ForCausalLM"]}, "Ling 2.x"),
         ({"architectures": ["LlamaForCausalLM"]}, "LlamaForCausalLM is not Ling 3.0"),
+        ({"architectures": 3}, "must be a list"),
         ({"kda_safe_gate": False}, "kda_safe_gate"),
         ({"head_dim": 64}, "head_dim"),
         ({"hidden_size": "1536"}, "hidden_size"),

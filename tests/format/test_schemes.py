@@ -1,3 +1,5 @@
+"""Each scheme packs as documented, and rounds within its error."""
+
 import pytest
 import torch
 from hypothesis import given
@@ -78,7 +80,8 @@ def test_dead_constant_and_lone_weights_survive(scheme, portable):
     weights[2] = -0.25
     weights[3, 77] = 3.0
     errors = (round_matrix(weights, scheme, portable).dequantize() - weights).norm(dim=1)
-    assert (errors <= (ERRORS[ROTATED] if scheme is ROTATED else 0.01) * weights.norm(dim=1)).all()
+    limit = ERRORS[ROTATED] if scheme is ROTATED else 0.01
+    assert (errors <= limit * weights.norm(dim=1)).all()
 
 
 @given(seeds)
@@ -92,7 +95,5 @@ def test_portable_scales_are_positive_in_int4_and_one_a_row_in_fp8(generator):
 def test_the_baseline_keeps_quantos_scales_and_shifts():
     weights = torch.randn(64, 256).bfloat16()
     theirs = MaxOptimizer()(weights, qint4, axis=0, group_size=128)
-    assert all(
-        torch.equal(a.flatten(), b.flatten())
-        for a, b in zip(round_matrix(weights, SHIFTED).metadata(), theirs, strict=True)
-    )
+    for ours, expected in zip(round_matrix(weights, SHIFTED).metadata(), theirs, strict=True):
+        assert torch.equal(ours.flatten(), expected.flatten())

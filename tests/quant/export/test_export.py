@@ -1,3 +1,5 @@
+"""An exported checkpoint holds the model's weights, in the form that compressed-tensors and the engines read."""
+
 import functools
 import json
 import shutil
@@ -12,18 +14,24 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from ling_edge import MINIATURE
-from ling_edge.errors import LingEdgeError
+from ling_edge.errors import DamagedModel, LingEdgeError
 from ling_edge.format.folder import ModelFolder
+from ling_edge.format.integrity import checksum
+from ling_edge.format.manifest import store_checksums
 from ling_edge.format.schemes import Matrix
 from ling_edge.quant.export.checkpoint import export
 from ling_edge.quant.export.unpack import expert_matrices
 from ling_edge.quant.sources.checkpoint import Checkpoint
 from ling_edge.quant.sources.source import locate
 from tests.support.command import ling, refused
+from tests.support.damage import flip_byte
 from tests.support.files import edit_json, fingerprint
 from tests.support.oracle import dequantized, published, transformers_model
 
-CASES = ["tiny-int4", "flash-int4", "flash-block", "tiny-row", "tiny-calibrated", "flash-mixed"]
+CASES = ["flash-block", "flash-mixed"]  # between them, they have every encoding
+CASES += [
+    pytest.param(case, marks=pytest.mark.slow) for case in ("tiny-int4", "flash-int4", "tiny-row", "tiny-calibrated")
+]
 SHARD_BYTES = 3_000_000
 LINEAR = torch.nn.Linear(1, 1)
 
@@ -38,6 +46,7 @@ def edit_experts(model, layer, change, only=None):
             matrix.tiles.copy_(Matrix.pack(matrix.scheme, *change(matrix)).tiles)
     file = model / f"layer-{layer:02d}.safetensors"
     save_file({key: folder.tensors[key].clone() for key in load_file(file)}, file)
+    store_checksums(model, folder.manifest.checksums | {file.name: checksum(file)})
 
 
 def read(path):
@@ -93,7 +102,8 @@ def test_compressed_tensors_selects_the_routed_experts_and_decodes_our_weights(p
     tensors = published(exported(case))
     config = parsed(exported(case))
     ours = {name: weights for name, weights in dequantized(ModelFolder(portable(case))) if ".experts." in name}
-    selected = {m: s[0] for m in {name.rpartition(".")[0] for name in tensors} if (s := schemes_of(m, config))}
+    modules = {name.rpartition(".")[0] for name in tensors}
+    selected = {module: scheme for module in modules for scheme in schemes_of(module, config)}
     assert {f"{module}.weight" for module in selected} == set(ours)
     for module, scheme in selected.items():
         compressor = BaseCompressor.get_value_from_registry(scheme.format)
@@ -147,11 +157,10 @@ def test_each_layer_of_a_mix_is_declared_as_the_engines_need(exported):
 
 def test_the_engines_fused_modules_are_ignored(exported):
     config = parsed(exported("flash-int4"))
-    for module in (
-        *("self_attn.qkvb_proj", "self_attn.fused_qkv_a_proj", "mlp.gate_up_proj", "mlp.shared_experts.gate_up_proj"),
-        *("self_attn.fused_qkvbfg_proj", "attention.fused_qkv_a_proj_with_mqa", "shared_experts.down_proj"),
-        *("gate_up_proj", "eh_proj", "shared_head.head"),
-    ):
+    modules = ["self_attn.qkvb_proj", "self_attn.fused_qkv_a_proj", "self_attn.fused_qkvbfg_proj"]
+    modules += ["attention.fused_qkv_a_proj_with_mqa", "eh_proj", "shared_head.head"]
+    modules += ["gate_up_proj", "mlp.gate_up_proj", "mlp.shared_experts.gate_up_proj", "shared_experts.down_proj"]
+    for module in modules:
         assert not schemes_of(f"model.layers.3.{module}", config)
 
 
@@ -174,6 +183,7 @@ def test_the_files_are_the_publishers(checkpoint, exported):
     }
 
 
+@pytest.mark.slow
 def test_transformers_loads_fp8_by_row(checkpoint, portable, exported):
     # It leaves the convolutions of a quantized checkpoint in bf16, whatever the dtype asked for.
     model = AutoModelForCausalLM.from_pretrained(exported("tiny-row"), dtype=torch.float32)
@@ -202,26 +212,44 @@ def test_the_command_writes_int4_that_quantize_reads_back(portable, tmp_path):
     ],
 )
 def test_a_model_that_is_not_portable_is_refused(checkpoint, quantized, tmp_path, recipe, cause):
-    error = refused("export", quantized("tiny", *recipe) if recipe else checkpoint(), tmp_path / "out")
+    model = quantized("tiny", *recipe) if recipe else checkpoint()
+    error = refused("export", model, tmp_path / "out")
     assert cause in error and "quantize --portable" in error
     assert not (tmp_path / "out").exists()
 
 
 def test_one_negative_scale_in_the_last_matrix_is_found(portable, tmp_path):
     def flip(matrix):
-        codes, scales = matrix.codes(), *matrix.metadata()
+        (scales,) = matrix.metadata()
         scales[-1, -1] *= -1
-        return codes, scales
+        return matrix.codes(), scales
 
     model = shutil.copytree(portable("flash-int4"), tmp_path / "model")
     edit_experts(model, 6, flip, only="experts.31.down_proj")
     assert "layers.6.experts has negative scales" in refused("export", model, tmp_path / "out")
 
 
-def test_a_config_saved_by_transformers_is_refused(portable, tmp_path):
+def test_a_config_saved_by_transformers_is_refused_with_a_remedy_that_works(portable, checkpoint, tmp_path):
     model = shutil.copytree(portable("tiny-int4"), tmp_path / "model")
     edit_json(model / "config.json", architectures=["BailingHybridForCausalLM"])
-    assert "saved by transformers" in refused("export", model, tmp_path / "out")
+    assert ling("verify", model, "--accept-edits").code == 0
+    error = refused("export", model, tmp_path / "out")
+    assert "saved by transformers" in error and "--accept-edits" in error
+    shutil.copyfile(checkpoint("tiny") / "config.json", model / "config.json")
+    assert ling("verify", model, "--accept-edits").code == 0
+    assert ling("export", model, tmp_path / "out").code == 0
+
+
+def test_a_model_that_is_overwritten_during_the_export_leaves_no_checkpoint(portable, tmp_path):
+    model = shutil.copytree(portable("tiny-int4"), tmp_path / "model")
+
+    def overwrite(stage, done, total):
+        if stage == "Checking the scales" and done == total:
+            flip_byte(model / "ends.safetensors")
+
+    with pytest.raises(DamagedModel, match=r"ends\.safetensors was overwritten"):
+        export(locate(model), tmp_path / "out", overwrite)
+    assert not (tmp_path / "out").exists()
 
 
 def test_other_peoples_files_are_kept(portable, tmp_path):

@@ -1,0 +1,94 @@
+"""Maps weight files into memory, and notices when one of them is written to afterwards."""
+
+import hashlib
+import os
+import time
+import weakref
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ling_edge.errors import DamagedModel
+from ling_edge.format.bus_error import explain_bus_errors
+from ling_edge.format.integrity import Stamp
+
+_LONGEST_PAUSE = 1.0  # seconds between two checks
+_PAUSE_OVER_COST = 1000  # so checks take a thousandth of the time
+
+
+class _MappedFile:
+    """One mapped file. It is followed by its descriptor, since its path may come to name another file or none."""
+
+    def __init__(self, path: Path, checksum: str | None) -> None:
+        self._path = path.absolute()
+        self._checksum = checksum
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        status = os.fstat(self._descriptor)
+        self._stamp = Stamp.of(status)
+        self._attributes = self._attributes_of(status)
+        self.tensors = load_file(path)
+        self.message = (
+            f"{path} was overwritten or became unreadable while the model was in use. "
+            "Start again once the file is whole."
+        )
+        explain_bus_errors(self, self.tensors.values(), self.message)
+
+    def is_intact(self) -> bool:
+        status = os.fstat(self._descriptor)
+        stamp = Stamp.of(status)
+        if stamp == self._stamp:
+            return True
+        attributes = self._attributes_of(status)
+        only_attributes_changed = attributes != self._attributes and not stamp.suggests_write(self._stamp)
+        if not only_attributes_changed and (stamp.size != self._stamp.size or not self._matches_checksum()):
+            return False
+        self._stamp = stamp
+        self._attributes = attributes
+        return True
+
+    def _attributes_of(self, status: os.stat_result) -> tuple[int, ...]:
+        """What alters the ctime without a write: deleting, replacing, linking, renaming, chmod and chown."""
+        try:
+            at_its_path = os.path.samestat(status, self._path.stat())
+        except OSError:
+            at_its_path = False
+        return at_its_path, status.st_nlink, status.st_mode, status.st_uid, status.st_gid
+
+    def _matches_checksum(self) -> bool:
+        """Tells a write from a mere `touch`."""
+        if self._checksum is None:
+            return False
+        with os.fdopen(self._descriptor, "rb", buffering=0, closefd=False) as file:
+            file.seek(0)
+            return hashlib.file_digest(file, "sha256").hexdigest() == self._checksum
+
+
+class MappedFiles:
+    """The files behind a model's tensors. A write to one of them changes the weights under the running model."""
+
+    def __init__(self) -> None:
+        self._files: list[_MappedFile] = []
+        self._fault: str | None = None
+        self._due = 0.0
+
+    def map(self, path: Path, checksum: str | None) -> dict[str, Tensor]:
+        """Returns the tensors of a safetensors file."""
+        file = _MappedFile(path, checksum)
+        self._files.append(file)
+        return file.tensors
+
+    def check(self) -> None:
+        """Raises DamagedModel once a file has been written to, and ever after, since caches hold what was read."""
+        started = time.perf_counter()
+        self._fault = self._fault or next((file.message for file in self._files if not file.is_intact()), None)
+        if self._fault:
+            raise DamagedModel(self._fault)
+        now = time.perf_counter()
+        self._due = now + min(_PAUSE_OVER_COST * (now - started), _LONGEST_PAUSE)
+
+    def check_if_due(self) -> None:
+        """Does `check` at least once a second. It is cheap enough to call for every token."""
+        if time.perf_counter() >= self._due:
+            self.check()

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from ling_edge import MINIATURE
 from ling_edge.engine.engine import Engine
@@ -15,9 +16,11 @@ from ling_edge.progress import Progress, no_progress
 from ling_edge.quant.convert import quantize
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.sources.source import locate
-from ling_edge.runtime.devices import as_cuda
 from ling_edge.runtime.self_check import Check, check_kernels, running_kernels
 from ling_edge.runtime.startup import Limits, build_engine
+
+if TYPE_CHECKING:
+    from ling_edge.kernels.cuda.backend import CudaBackend
 
 _RECIPES = {  # every scheme, in each of its roles
     "int8 dense": Recipe(method="fast"),
@@ -27,29 +30,33 @@ _RECIPES = {  # every scheme, in each of its roles
 _CONTEXT = 512
 
 
-def diagnose(folder: Path | None, backend: Backend, progress: Progress) -> Iterator[tuple[str, Check]]:
-    """Each check, after a name for the model that it ran on."""
+def diagnose(folder: ModelFolder | None, backend: Backend, progress: Progress) -> Iterator[tuple[str, Check]]:
+    """Yields each check, with a name for the model that it ran on."""
     if folder:
-        yield from _checks(folder.resolve().name, ModelFolder(folder), backend, False, progress)
+        yield from _checks(folder.path.resolve().name, folder, backend, progress)
         return
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         for number, (name, recipe) in enumerate(_RECIPES.items()):
             progress("Checking the kernels", number, len(_RECIPES))
-            quantize(locate(MINIATURE), out := Path(scratch) / name, recipe, device="cpu")
-            yield from _checks(name, ModelFolder(out), backend, False, no_progress)
-            if as_cuda(backend) and not number:
-                yield from _checks("offloaded", ModelFolder(out), backend, True, no_progress)
+            out = Path(scratch) / name
+            quantize(locate(MINIATURE), out, recipe, device="cpu")
+            yield from _checks(name, ModelFolder(out), backend, no_progress)
+            if backend.device.type == "cuda" and number == 0:
+                yield from _checks("offloaded", ModelFolder(out), backend, no_progress, offload=True)
         progress("Checking the kernels", 1, 1)
 
 
 def _checks(
-    name: str, folder: ModelFolder, backend: Backend, offload: bool, progress: Progress
+    name: str, folder: ModelFolder, backend: Backend, progress: Progress, offload: bool = False
 ) -> Iterator[tuple[str, Check]]:
     context = min(_CONTEXT, folder.architecture.context)
-    if gpu := as_cuda(backend):
+    if backend.device.type == "cuda":
         plan = make_plan(folder, Limits().free_memory(), context)
-        engine = build_engine(folder, gpu, plan.caching(0.5, 0.9) if offload else plan, None, progress)
+        if offload:
+            plan = plan.caching(0.5, 0.9)
+        engine = build_engine(folder, cast("CudaBackend", backend), plan, None, progress)
     else:
         engine = Engine(Ling(folder, backend, progress), context)
     with running_kernels():
-        yield from ((name, check) for check in check_kernels(engine, folder))
+        for check in check_kernels(engine, folder):
+            yield name, check

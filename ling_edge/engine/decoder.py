@@ -16,34 +16,42 @@ from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 
 LogitsCallback = Callable[[Tensor, Sequence[int]], None]
-"""Is shown logits [T, vocabulary], valid only during the call, and the token that followed each row."""
+"""Is called with logits [T, vocabulary], valid only during the call, and the token that followed each row."""
 
 
 class NotFinite(LingEdgeError):
+    """The model gave scores from which no token can be drawn."""
+
     def __init__(self) -> None:
         super().__init__("The model's scores are NaN or infinite, so its files are damaged. Quantize again.")
 
 
 class Decoder:
-    def __init__(self, model: Ling, state: State, sampler: Sampler) -> None:
+    """The part of the engine that extends the live sequence, one token or one accepted draft at a time."""
+
+    def __init__(self, model: Ling, state: State, sampler: Sampler, runs_ahead: bool | None = None) -> None:
+        """`runs_ahead` says whether to queue a step before the last one's token is read. By default a GPU does."""
+        self._runs_ahead = runs_ahead
         self._model = model
         self._state = state
         self._sampler = sampler
         self.passes = Passes(model, state, sampler)
         self.drafter: Drafter | None = Drafter(mtp=model.mtp is not None)
         self.text = array("i")  # the live sequence
-        self.cached_length: int | None = (
-            0  # how much of it the state has taken in; None during a pass, or after a broken one
-        )
-        self.drafted = self.accepted = 0
+        # How much of the text the state has taken in. It is None during a pass, and after a broken one.
+        self.cached_length: int | None = 0
+        self.drafted = 0
+        self.accepted = 0
         self._pending_commit: tuple[Scored, int] | None = None
 
     @property
     def runs_ahead(self) -> bool:
+        if self._runs_ahead is not None:
+            return self._runs_ahead
         return self.passes.tokens.is_cuda and not self._model.needs_host
 
     def tokens(self, hidden_states: Tensor, count: int, on_logits: LogitsCallback | None = None) -> Iterator[int]:
-        """Adds up to `count` to the text, all of which the state holds. `stream` is its last token's."""
+        """Adds up to `count` tokens to the text, which the state holds. The hidden states are its last token's."""
         end = len(self.text) + count
         self.drafted = 0
         self.accepted = 0
@@ -60,7 +68,7 @@ class Decoder:
             if self.runs_ahead and not (draft.size or on_logits or self._sampler.steered):
                 yield from self._ahead(end)
             else:
-                yield from self._checked(draft, on_logits)
+                yield from self._verify(draft, on_logits)
 
     def settle(self) -> None:
         """Commits as much of the last draft as was used."""
@@ -83,21 +91,24 @@ class Decoder:
         if self.drafter:
             self.drafter.observe(self.text)
 
-    def _checked(self, draft: Draft, on_logits: LogitsCallback | None) -> Iterator[int]:
+    def _verify(self, draft: Draft, on_logits: LogitsCallback | None) -> Iterator[int]:
+        """Scores the last token and the draft in one pass, and yields tokens up to the first wrong guess."""
         passes = self.passes
         start = len(self.text) - 1
         self.cached_length = None
         self._state.reserve(len(self.text) + draft.size)
         started = time.perf_counter()
         recordings = passes.recordings
-        guesses = draft.tokens or (passes.guess(self.text[-1], draft.size) if draft.size else ())
+        guesses: Sequence[int] = draft.tokens
+        if draft.size and not guesses:
+            guesses = passes.guess(self.text[-1], draft.size)
         exact = bool(on_logits or self._sampler.reshapes or (guesses and self._sampler.steered))
         scored = passes.score([self.text[-1], *guesses], exact)
         self.drafted += draft.size
         for row in range(1 + draft.size):
             token = int(scored.drawn[row]) if scored.drawn else passes.draw(scored.logits[row], start + row + 1)
             self._append(token)
-            if not row and self.drafter and recordings == passes.recordings:
+            if row == 0 and self.drafter and recordings == passes.recordings:
                 self.drafter.time(draft, time.perf_counter() - started)
             if on_logits:
                 on_logits(scored.logits[row : row + 1], [token])
@@ -117,19 +128,23 @@ class Decoder:
         token.fill_(self.text[-1])
         queued = self._queue_step(token)
         while True:
-            following = None if len(self.text) + 1 == end or self._propose(end).size else self._queue_step(token)
-            queued[1].synchronize()
-            self._append(int(queued[0]))
+            is_last = len(self.text) + 1 == end or self._propose(end).size > 0
+            following = None if is_last else self._queue_step(token)
+            outbox, event = queued
+            event.synchronize()
+            self._append(int(outbox))
             if self.drafter and arrived:
                 self.drafter.time(Draft(), time.perf_counter() - arrived)
-            self.cached_length, arrived = len(self.text) - (following is None), time.perf_counter()
+            # A step that is queued takes in the token that has just arrived.
+            self.cached_length = len(self.text) - 1 if is_last else len(self.text)
+            arrived = time.perf_counter()
             yield self.text[-1]
             if following is None:
                 return
             queued = following
 
     def _queue_step(self, token: Tensor) -> tuple[Tensor, "torch.cuda.Event"]:
-        """Where the drawn token will arrive, and the event that says it has."""
+        """Queues a step. Returns where its token will arrive, and the event that says it has."""
         self.cached_length = None
         self._state.reserve(len(self.text) + 1)
         self.passes.replay_step()

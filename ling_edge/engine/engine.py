@@ -8,14 +8,17 @@ from itertools import chain
 from typing import Literal, NamedTuple
 
 import numpy as np
+from rich.filesize import decimal
 from torch import Tensor
 
+from ling_edge import host_memory
 from ling_edge.engine.decoder import Decoder, LogitsCallback, NotFinite
 from ling_edge.engine.prefill import Prefiller
-from ling_edge.engine.prefix_cache import Tokens
+from ling_edge.engine.prefix_cache import PrefixCache, Spacing, Tokens
+from ling_edge.engine.ram import RamGuard, peak_token_bytes
 from ling_edge.engine.sampling import Guide, Sampler, Sampling
 from ling_edge.errors import LingEdgeError
-from ling_edge.kernels.interface import DECODE_TOKENS, LOGIT_ROWS
+from ling_edge.kernels.interface import CACHE_STEP, DECODE_TOKENS, LOGIT_ROWS
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 from ling_edge.progress import Progress, no_progress
@@ -24,12 +27,12 @@ SNAPSHOT_BYTES = 500_000_000
 
 
 class ContextFull(LingEdgeError):
-    pass
+    """A sequence is longer than the context, or than the free RAM can hold."""
 
 
 @dataclass
 class Usage:
-    """Filled in as a generation runs."""
+    """The counts and times of one generation. They are filled in as it runs."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, reused from earlier turns
@@ -51,6 +54,8 @@ class Usage:
 
 
 class Extras(NamedTuple):
+    """The optional inputs of a generation, beside its prompt and sampling settings."""
+
     boundaries: Collection[int] = ()  # where the prompt's messages begin
     guide: Guide | None = None
     on_logits: LogitsCallback | None = None
@@ -58,21 +63,39 @@ class Extras(NamedTuple):
 
 
 _PLAIN = Extras()
+_USUAL_SPACING = Spacing()
 
 
 class Engine:
-    def __init__(self, model: Ling, context: int | None = None, prefill_chunk: int | None = None) -> None:
-        """On a GPU the whole context is allocated now. On the CPU it grows with the sequence."""
+    """An engine generates tokens from a model. It holds the live sequence's state and the prefix cache."""
+
+    def __init__(
+        self,
+        model: Ling,
+        context: int | None = None,
+        prefill_chunk: int | None = None,
+        *,
+        spacing: Spacing = _USUAL_SPACING,
+        cache_step: int = CACHE_STEP,
+        runs_ahead: bool | None = None,
+    ) -> None:
+        """On a GPU the whole context is allocated now. On the CPU it grows with the sequence.
+
+        The keyword arguments go to the prefix cache, the state and the decoder. They change only the speed.
+        """
         backend = model.backend
+        on_cpu = backend.device.type == "cpu"
         self.model = model
         self.context = context or model.architecture.context
         self.architecture = model.architecture.stretched_to(self.context)
-        capacity = 1 if backend.device.type == "cpu" else self.context
-        self.state = State(self.architecture, backend, capacity, mtp=model.mtp is not None)
+        capacity = 1 if on_cpu else self.context
+        self.state = State(self.architecture, backend, capacity, model.mtp is not None, cache_step)
         self.sampler = Sampler(model.architecture.vocabulary, self.context, backend.device)
-        self.decoder = Decoder(model, self.state, self.sampler)
+        self.decoder = Decoder(model, self.state, self.sampler, runs_ahead)
         chunk = prefill_chunk or backend.prefill_chunk
-        self.prefiller = Prefiller(model, self.state, self.decoder, chunk, SNAPSHOT_BYTES)
+        prefix_cache = PrefixCache(self.state, SNAPSHOT_BYTES, spacing)
+        self.prefiller = Prefiller(model, self.state, self.decoder, chunk, prefix_cache)
+        self._ram = RamGuard(self.architecture, self.state, chunk) if on_cpu else None
         self._owner: Usage | None = None
 
     def warm_up(self) -> None:
@@ -93,31 +116,40 @@ class Engine:
         progress: Progress = no_progress,
         extras: Extras = _PLAIN,
     ) -> Generator[int, None, None]:
+        """Yields the new tokens, without the stop token. A reply that RAM cannot hold ends as at a full context."""
         tokens = np.array(self.checked(prompt, room=1), np.int32)
-        decoder = self.decoder
         limit = min(sampling.max_tokens, self.context - len(tokens))
-        self._owner, usage.prompt_tokens, started = usage, len(tokens), time.perf_counter()
+        self._owner = usage
+        usage.prompt_tokens = len(tokens)
+        started = time.perf_counter()
+        self._check_files()
         try:
             for step, token in enumerate(self._tokens(tokens, sampling, limit, usage, progress, extras)):
                 now = time.perf_counter()
-                usage.drafted_tokens = decoder.drafted
-                usage.accepted_tokens = decoder.accepted
+                usage.drafted_tokens = self.decoder.drafted
+                usage.accepted_tokens = self.decoder.accepted
                 if step:
                     usage.decode_steps = step
                     usage.decode_seconds = now - started
                 else:
                     usage.prefill_seconds = now - started
                     started = now
-                usage.new_tokens += token not in stops
-                usage.finish = "stop" if token in stops else "length" if usage.new_tokens == limit else None
-                if usage.finish != "stop":
-                    yield token
-                if usage.finish:
+                if token in stops:
+                    self._check_files()
+                    usage.finish = "stop"
+                    return
+                is_last = step + 1 == limit or not self._may_go_on(len(tokens) + step + 1)
+                self._check_files(only_if_due=not is_last)
+                usage.new_tokens += 1
+                usage.finish = "length" if is_last else None
+                yield token
+                if is_last:
                     return
                 if self._owner is not usage:
                     raise LingEdgeError("Another generation has started on this model. Finish one before the next.")
         except NotFinite:
             self.prefiller.forget()
+            self._check_files()  # which may know the cause
             raise
         finally:
             self.prefiller.spares.refill()
@@ -127,10 +159,22 @@ class Engine:
     def _tokens(
         self, prompt: Tokens, sampling: Sampling, limit: int, usage: Usage, progress: Progress, extras: Extras
     ) -> Iterator[int]:
+        """Reads the prompt and draws the first token. Returns an iterator over that token and the rest."""
+
+        def between_chunks(stage: str, done: int, total: int) -> None:
+            self._check_files(only_if_due=True)
+            if self._ram:
+                self._ram.note_length(usage.cached_tokens + done)
+            self._require_ram(len(prompt), working=True)  # another program may have taken it meanwhile
+            progress(stage, done, total)
+
         self.decoder.settle()
-        usage.cached_tokens = self.prefiller.resume(prompt[:0] if extras.prompt_logits else prompt)
+        if self._ram:
+            self.prefiller.prefix_cache.limit_growth(self._ram.spare_bytes(len(prompt)))
+        reusable = prompt[:0] if extras.prompt_logits else prompt
+        usage.cached_tokens = self.prefiller.resume(reusable)
         on_logits = extras.on_logits if extras.prompt_logits else None
-        hidden_states = self.prefiller.read(prompt, usage.cached_tokens, extras.boundaries, progress, on_logits)
+        hidden_states = self.prefiller.read(prompt, usage.cached_tokens, extras.boundaries, between_chunks, on_logits)
         self.sampler.prepare(sampling, self.decoder.text, limit, extras.guide)
         tokens = self.decoder.tokens(hidden_states, limit, extras.on_logits)
         try:
@@ -142,20 +186,41 @@ class Engine:
         return self._tokens(prompt, sampling, limit, usage, progress, extras)
 
     def logits(self, tokens: Iterable[int]) -> Iterator[Tensor]:
-        """The scores after each token of a fresh sequence, `LOGIT_ROWS` rows at a time."""
+        """Returns the scores after each token of a fresh sequence, `LOGIT_ROWS` rows at a time.
+
+        It refuses an input whose scores would not all fit in RAM at once.
+        """
+        ids = self.checked(tokens, room=0)
+        per_token = 4 * self.architecture.vocabulary
+        free = host_memory.available_ram()
+        if self._ram:
+            per_token += peak_token_bytes(self.architecture, mtp=False)
+            free = self._ram.spare_bytes(0)
+        most = max(free // per_token, DECODE_TOKENS)
+        if len(ids) > most:
+            raise ContextFull(
+                f"The logits of {len(ids):,} tokens need {decimal(len(ids) * per_token)} of RAM, and "
+                f"{decimal(free)} is free for them. Give at most {most:,} tokens, or close other programs."
+            )
+        return self._logits(ids)
+
+    def _logits(self, ids: list[int]) -> Iterator[Tensor]:
         model = self.model
-        tokens = self.checked(tokens, room=0)
-        size = self.prefiller.chunk
-        state = State(self.architecture, model.backend, len(tokens))
-        chunks = (model.embed(tokens[start : start + size]) for start in range(0, len(tokens), size))
-        hidden_parts = (model.forward(chunk.to(model.backend.device), state) for chunk in chunks)
-        return (model.logits(rows) for hidden_states in hidden_parts for rows in hidden_states.split(LOGIT_ROWS))
+        chunk = self.prefiller.chunk
+        state = State(self.architecture, model.backend, len(ids))
+        self._check_files()
+        for start in range(0, len(ids), chunk):
+            embedded = model.embed(ids[start : start + chunk]).to(model.backend.device)
+            for rows in model.forward(embedded, state).split(LOGIT_ROWS):
+                logits = model.logits(rows)
+                self._check_files()
+                yield logits
 
     def checked(self, tokens: Iterable[int], room: int) -> list[int]:
-        """Any thread may ask this."""
+        """Returns the ids as a list, if they are valid and fit with `room` more. Any thread may call this."""
+        architecture = self.model.architecture
         try:
             ids = list(map(operator.index, tokens))
-            architecture = self.model.architecture
         except TypeError:
             raise LingEdgeError(
                 "Token ids must be a flat list of whole numbers. `encode` makes one from text."
@@ -171,4 +236,28 @@ class Engine:
             )
         if min(ids) < 0 or max(ids) >= architecture.vocabulary:
             raise LingEdgeError(f"Token ids must lie between 0 and {architecture.vocabulary - 1}.")
+        self._require_ram(len(ids))
         return ids
+
+    def _require_ram(self, length: int, working: bool = False) -> None:
+        if self._ram and not self._ram.allows(length, working):
+            raise ContextFull(
+                f"The prompt has {length:,} tokens, and the free RAM holds about {self._ram.longest(working):,}. "
+                "Shorten the prompt, or close other programs."
+            )
+
+    def _may_go_on(self, length: int) -> bool:
+        """Whether RAM lets a reply grow beyond that length. It looks once in `CACHE_STEP` tokens."""
+        if self._ram is None or length % CACHE_STEP:
+            return True
+        self._ram.note_length(length)
+        return self._ram.allows(length + 1, working=True)
+
+    def _check_files(self, only_if_due: bool = False) -> None:
+        """Raises DamagedModel if weights that the model reads have been overwritten."""
+        if not self.model.reads_files:
+            return
+        if only_if_due:
+            self.model.files.check_if_due()
+        else:
+            self.model.files.check()

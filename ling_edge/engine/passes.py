@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 class Scored(NamedTuple):
-    """Valid until the next pass."""
+    """The result of a scoring pass. It is valid until the next pass."""
 
     logits: Tensor
     drawn: list[Tensor]  # a token for each row, unless the pass was exact
@@ -25,6 +25,8 @@ class Scored(NamedTuple):
 
 
 class Passes:
+    """The decoder's passes over one state, with the fixed buffers that their recordings read and write."""
+
     def __init__(self, model: Ling, state: State, sampler: Sampler) -> None:
         self._model = model
         self._state = state
@@ -38,7 +40,7 @@ class Passes:
         self.recordings = 0  # a pass during which this changes says nothing about speed
 
     def step(self, advance: bool = True) -> None:
-        """From the first of `tokens` to the one that is drawn after it, which takes its place."""
+        """Reads the first of `tokens`, and puts the token that is drawn after it in its place."""
         logits = self._score(1, advance, exact=False)
         drawn = self._model.backend.draw(logits[0], self._sampler.buffers, self._state.position)
         if advance:
@@ -48,7 +50,7 @@ class Passes:
         self._run(("step", self._sampler.buffers.width), self.step, partial(self.step, advance=False))
 
     def score(self, tokens: Sequence[int], exact: bool) -> Scored:
-        """One token advances the state. Several wait for `commit`. Without `exact`, it draws as well."""
+        """Scores tokens, and without `exact` draws too. One token advances the state; several wait for `commit`."""
         exact = exact or self._sampler.buffers.width > LEAST_DRAW_WIDTH  # rather than a recording for each width
         count = len(tokens)
         key = ("score", len(tokens), exact)
@@ -57,31 +59,29 @@ class Passes:
         def work(advance: bool) -> Scored:
             self._place_draws()
             logits = self._score(count, advance, exact)
-            draw = partial(self._model.backend.draw, buffers=self._sampler.buffers)
-            drawn = [] if exact else [draw(row, position=self._positions[n]) for n, row in enumerate(logits)]
+            drawn = []
+            if not exact:
+                for row, position in zip(logits, self._positions, strict=False):
+                    drawn.append(self._model.backend.draw(row, self._sampler.buffers, position))
             return Scored(logits, drawn, dict(self._state.uncommitted), key)
 
-        return self._run(key, partial(work, count == 1), partial(work, False))
+        return self._run(key, partial(work, advance=count == 1), partial(work, advance=False))
 
     def commit(self, scored: Scored, count: int) -> None:
         self._state.uncommitted = dict(scored.uncommitted)
         self._run(("commit", scored.key, count), partial(self._model.commit, self._state, count))
 
     def logits(self, hidden_states: Tensor, exact: bool) -> Tensor:
-        """Without `exact`, they serve only a draw under the sampler's present bias."""
+        """Returns the head's logits. Without `exact`, they serve only a draw under the sampler's present bias."""
         model = self._model
-        return (
-            model.logits(hidden_states)
-            if exact
-            else model.backend.score(hidden_states, model.head, model.norm, self._sampler.buffers)
-        )
+        if exact:
+            return model.logits(hidden_states)
+        return model.backend.score(hidden_states, model.head, model.norm, self._sampler.buffers)
 
     def draw(self, logits: Tensor, position: int) -> int:
-        return int(
-            self._model.backend.draw(
-                self._sampler.reshaped(logits), self._sampler.buffers, self._positions[0].fill_(position)
-            )
-        )
+        reshaped = self._sampler.reshaped(logits)
+        self._positions[0].fill_(position)
+        return int(self._model.backend.draw(reshaped, self._sampler.buffers, self._positions[0]))
 
     def guess(self, last: int, count: int) -> list[int]:
         """The MTP layer's tokens after `last`, drawn with the random numbers that the model's own will be."""
@@ -94,9 +94,8 @@ class Passes:
             self._place_draws()
             hidden_states = None
             for depth in range(count):
-                hidden_states = model.mtp.guess(
-                    model.embed_on_device(self.tokens[depth : depth + 1]), hidden_states, state, depth
-                )
+                embedded = model.embed_on_device(self.tokens[depth : depth + 1])
+                hidden_states = model.mtp.guess(embedded, hidden_states, state, depth)
                 logits = model.backend.score(hidden_states, model.head, model.mtp.norm, buffers)
                 drawn = model.backend.draw(logits[0], buffers, self._positions[depth])
                 model.backend.enqueue(partial(self.tokens[depth + 1 : depth + 2].copy_, drawn))
@@ -114,7 +113,10 @@ class Passes:
         return self.logits(hidden_states, exact)
 
     def _run(self, key: Hashable, work: Callable[[], Result], rehearse: Callable[[], object] = tuple) -> Result:
-        """`rehearse` launches the same kernels without changing the state: a GPU cannot compile as it records."""
+        """Replays the recording of `work`, which it makes first if there is none.
+
+        `rehearse` launches the same kernels without changing the state, since a GPU cannot compile as it records.
+        """
         if self._model.needs_host:
             return work()
         if self._moves != self._state.moves:
@@ -125,7 +127,11 @@ class Passes:
             if self.tokens.is_cuda:
                 rehearse()
             result: list[Any] = [None]
-            self._recorded[key] = self._model.backend.record(lambda: result.__setitem__(0, work())), result
+
+            def keep_result() -> None:
+                result[0] = work()
+
+            self._recorded[key] = self._model.backend.record(keep_result), result
             self.recordings += 1
         replay, result = self._recorded[key]
         replay()

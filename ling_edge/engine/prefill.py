@@ -16,20 +16,21 @@ from ling_edge.model.state import State
 from ling_edge.progress import Progress
 
 MOST_MARKS = 3  # in a prompt; a GPU's plan has room for that many copies of the state
-_LEAST_GAP = 16  # tokens between two snapshots: fewer are quicker to read again
-_INTERVAL = 1024
 
 
 class Prefiller:
-    def __init__(self, model: Ling, state: State, decoder: Decoder, chunk: int, budget: int) -> None:
+    """The part of the engine that reads prompts in chunks, and leaves snapshots in the prefix cache as it goes."""
+
+    def __init__(self, model: Ling, state: State, decoder: Decoder, chunk: int, prefix_cache: PrefixCache) -> None:
         self._model = model
         self._state = state
         self._decoder = decoder
         self.chunk = chunk
-        self.prefix_cache = PrefixCache(state, budget)
+        self.prefix_cache = prefix_cache
         self.spares = Spares(len(state.recurrent_state))
 
     def forget(self) -> None:
+        """Makes the next prompt start from nothing."""
         self.prefix_cache.clear()
         self._decoder.cached_length = None
 
@@ -39,11 +40,12 @@ class Prefiller:
         prefix_cache = self.prefix_cache
         live = np.array(decoder.text[: decoder.cached_length or 0], np.int32)
         found = prefix_cache.longest(tokens)
-        goes_on = decoder.cached_length is not None and len(found.tokens if found else ()) <= len(live) < len(tokens)
+        found_length = len(found.tokens) if found else 0
+        goes_on = decoder.cached_length is not None and found_length <= len(live) < len(tokens)
         if goes_on and begins_with(tokens, live):
             return len(live)
         # Where only the last reply differs, it was replaced. Otherwise this is another conversation, which may return.
-        if found is not prefix_cache.tip and len(live) >= prefix_cache.tip_length + _LEAST_GAP:
+        if found is not prefix_cache.tip and len(live) >= prefix_cache.tip_length + prefix_cache.spacing.least_gap:
             prefix_cache.add(live, self._copy(self._state.recurrent_state))
         decoder.cached_length = None
         prefix_cache.restore(found)
@@ -57,7 +59,7 @@ class Prefiller:
         progress: Progress,
         on_logits: LogitsCallback | None,
     ) -> Tensor:
-        """From `start` on, and returns the last token's stream. `boundaries` are where messages begin."""
+        """Reads from `start` on, and returns the last token's hidden states. Messages begin at the `boundaries`."""
         decoder = self._decoder
         end = len(prompt)
         marks = self._marks(boundaries, start, len(prompt))
@@ -70,48 +72,60 @@ class Prefiller:
             last = min(first + self.chunk, end)
             decoder.cached_length = None
             hidden_states = self._pass(prompt, first, last, [mark for mark in marks if first < mark < last])
-            decoder.cached_length, due = last, self.prefix_cache.tip_length + max(_INTERVAL, last // 8)
+            decoder.cached_length = last
             if last < end:
-                self._keep(prompt[:last], last in marks or due <= last < end - _INTERVAL // 2)
+                self._keep(prompt[:last], last in marks or self._is_due(last, end))
             else:  # the template may render the coming reply in other tokens, or it may be asked for again
-                self.prefix_cache.add(
-                    prompt, self._copy(self._state.recurrent_state), hidden_states[-1:].to("cpu", copy=True)
-                )
-            for row in range(first, min(last, end - 1), LOGIT_ROWS) if on_logits else ():
-                assert on_logits
-                following = prompt[row + 1 : min(row + LOGIT_ROWS, last) + 1].tolist()
-                on_logits(self._model.logits(hidden_states[row - first :][: len(following)]), following)
+                last_row = hidden_states[-1:].to("cpu", copy=True)
+                self.prefix_cache.add(prompt, self._copy(self._state.recurrent_state), last_row)
+            if on_logits:
+                self._show_logits(hidden_states, prompt[first + 1 : last + 1], on_logits)
         progress("Reading the prompt", end - start, end - start)
         self.prefix_cache.trim()
         assert self.prefix_cache.tip and self.prefix_cache.tip.hidden_states is not None
         return self.prefix_cache.tip.hidden_states.to(self._model.backend.device)
 
     def _marks(self, boundaries: Collection[int], start: int, end: int) -> list[int]:
-        """The end of the first message, which other conversations share, and the starts of the last two."""
+        """Places snapshots after the first message, which other conversations share, and before the last two."""
         inside = sorted(place for place in boundaries if 0 < place < end)
         marks = [self.prefix_cache.tip_length]
         for place in inside[:1] + inside[1:][1 - MOST_MARKS :]:
-            if max(start, marks[-1] + _LEAST_GAP) <= place:
+            if max(start, marks[-1] + self.prefix_cache.spacing.least_gap) <= place:
                 marks.append(place)
         return marks[1:]
 
     def _pass(self, prompt: Tokens, first: int, last: int, marks: Sequence[int]) -> Tensor:
-        """States are copied as the layers pass the marks: a pass for each piece would read the experts again."""
+        """Reads one chunk, and copies the state at each mark. A pass for each piece would read the experts again."""
         state = self._state
         model = self._model
-        copies = state.marks = {
-            mark - first: self.spares.take()
-            if state.recurrent_state.is_cpu
-            else torch.empty_like(state.recurrent_state)
-            for mark in marks
-        }
+        embedded = model.embed(prompt[first:last].tolist()).to(model.backend.device)
+        copies = {mark - first: self._state_buffer() for mark in marks}
         try:
-            hidden_states = model.forward(model.embed(prompt[first:last].tolist()).to(model.backend.device), state)
+            state.marks = copies
+            hidden_states = model.forward(embedded, state)
         finally:
             state.marks = {}
         for offset, copy in copies.items():
-            self.prefix_cache.add(prompt[: first + offset], copy if copy.is_cpu else self._copy(copy))
+            on_host = copy if copy.is_cpu else self._copy(copy)
+            self.prefix_cache.add(prompt[: first + offset], on_host)
         return hidden_states
+
+    def _state_buffer(self) -> Tensor:
+        """Room for a recurrent state, on the model's device."""
+        live = self._state.recurrent_state
+        return self.spares.take() if live.is_cpu else torch.empty_like(live)
+
+    def _is_due(self, length: int, end: int) -> bool:
+        """Whether a long prompt has gone far enough for another snapshot, and is not about to get its last."""
+        interval = self.prefix_cache.spacing.interval
+        due = self.prefix_cache.tip_length + max(interval, length // 8)
+        return due <= length < end - interval // 2
+
+    def _show_logits(self, hidden_states: Tensor, following: Tokens, on_logits: LogitsCallback) -> None:
+        """`following` holds the token after each row. The prompt's last row has none, and is left out."""
+        for row in range(0, len(following), LOGIT_ROWS):
+            tokens = following[row : row + LOGIT_ROWS].tolist()
+            on_logits(self._model.logits(hidden_states[row : row + len(tokens)]), tokens)
 
     def _keep(self, tokens: Tokens, wanted: bool) -> None:
         if wanted and len(tokens) > self.prefix_cache.tip_length:

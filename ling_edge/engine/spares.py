@@ -9,11 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_COUNT = 2
+SPARE_STATES = 2
 
 
 class Spares:
-    """The caller never locks or waits, as it would with futures or `threading.Thread`: Ctrl-C can leave a lock held."""
+    """A small pool of buffers for recurrent states, whose pages a background thread has touched already.
+
+    The caller never locks or waits, as it would with futures or `threading.Thread`: Ctrl-C can leave a lock held.
+    """
 
     def __init__(self, floats: int) -> None:
         self._floats = floats
@@ -21,16 +24,17 @@ class Spares:
         self._filling = _thread.allocate_lock()
 
     def refill(self) -> None:
-        """In the background, between turns."""
+        """Fills the pool in the background. It is meant for the pause between turns."""
         with suppress(RuntimeError):  # the interpreter is shutting down
             _thread.start_new_thread(self._fill, ())
 
     def take(self) -> Tensor:
-        return torch.from_numpy(self._ready.pop() if self._ready else np.empty(self._floats, np.float32))
+        buffer = self._ready.pop() if self._ready else np.empty(self._floats, np.float32)
+        return torch.from_numpy(buffer)
 
     def _fill(self) -> None:
         if self._filling.acquire(blocking=False):
             with suppress(MemoryError):  # then it is `take` that fails, where a caller hears of it
-                for _ in range(_COUNT - len(self._ready)):
+                for _ in range(SPARE_STATES - len(self._ready)):
                     self._ready.append(np.full(self._floats, 0, np.float32))
             self._filling.release()

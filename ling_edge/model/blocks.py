@@ -1,4 +1,4 @@
-"""The three residual blocks that Ling's layers are made of. Each takes and returns the stream [T, D]."""
+"""The three residual blocks that Ling's layers are made of. Each takes and returns hidden states [T, D]."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,12 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ling_edge.format.weights import Weights
 from ling_edge.kernels.interface import Backend, ExpertBank, KdaWeights, LatentCache, MlaWeights, Mlp, Router
 from ling_edge.model.loader import Loader
 from ling_edge.model.state import State
 
 
 class Kda:
+    """A block of Kimi Delta Attention, a linear attention whose recurrent state has a fixed size."""
+
     def __init__(self, backend: Backend, load: Loader, layer: int) -> None:
         self.backend = backend
         self.layer = layer
@@ -46,6 +49,8 @@ class Kda:
 
 
 class Mla:
+    """A block of multi-head latent attention, which caches one compressed entry for each token."""
+
     def __init__(self, backend: Backend, load: Loader, layer: int) -> None:
         self.backend = backend
         self.layer = layer
@@ -60,12 +65,13 @@ class Mla:
         return self.over(x, state.caches[self.layer])
 
     def remember(self, x: Tensor, state: State) -> None:
-        """Only fills the cache."""
+        """Writes the entries of x into the cache, without attending."""
         compressed = self.backend.linear(x, self.compress, norm=self.norm)
         skipped = self.query.columns if self.query_norm else 0
         self.backend.append(compressed[:, skipped:], self.weights, state.caches[self.layer])
 
     def over(self, x: Tensor, cache: LatentCache) -> Tensor:
+        """Runs the block over the given cache."""
         if self.query_norm:
             joined = self.backend.linear(x, self.compress, norm=self.norm)
             split = self.query.columns
@@ -79,7 +85,7 @@ class Mla:
 
 
 class FeedForward:
-    """A dense MLP, or a shared expert beside routed ones."""
+    """A feed-forward block: either a dense MLP, or a shared expert beside routed ones."""
 
     def __init__(self, backend: Backend, load: Loader, layer: int, bank: ExpertBank | None = None) -> None:
         """Without a `bank`, all of the routed experts are loaded."""
@@ -89,12 +95,19 @@ class FeedForward:
         self.mlp = Mlp(load.matrix("gate_up"), load.matrix("down"), a.mlp_limit(layer))
         self.routing: tuple[Router, ExpertBank] | None = None
         if a.is_moe(layer):
-            selection = a.groups, a.groups_per_token, a.experts_per_token
             if bank is None:
                 slots = torch.arange(a.experts, dtype=torch.int32, device=backend.device)
                 layout = load.weights.record_layout(f"{load.prefix}experts")
                 bank = ExpertBank(load.tensor("experts"), slots, layout, a.expert_limit(layer))
-            self.routing = Router(load.matrix("router"), load.tensor("router_bias"), *selection, a.routed_scale), bank
+            router = Router(
+                load.matrix("router"),
+                load.tensor("router_bias"),
+                a.groups,
+                a.groups_per_token,
+                a.experts_per_token,
+                a.routed_scale,
+            )
+            self.routing = router, bank
 
     def __call__(self, x: Tensor, observe: Callable[[Tensor], object] | None = None) -> Tensor:
         """`observe` is told the experts [T, R] that were chosen, if there are any."""
@@ -102,3 +115,11 @@ class FeedForward:
         if routes and observe:
             observe(routes.experts)
         return self.backend.feed_forward(x, self.norm, self.mlp, routes)
+
+
+def build_layer(
+    weights: Weights, backend: Backend, layer: int, bank: ExpertBank | None = None
+) -> tuple[Kda | Mla, FeedForward]:
+    load = Loader.of_layer(weights, backend.device, layer)
+    attention = Mla if weights.architecture.is_mla(layer) else Kda
+    return attention(backend, load, layer), FeedForward(backend, load, layer, bank)

@@ -1,13 +1,14 @@
+"""The whole model: the embedding, the layers and the head."""
+
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from ling_edge import host_memory
 from ling_edge.format.weights import Weights
-from ling_edge.kernels.interface import Backend, ExpertBank
-from ling_edge.model.blocks import FeedForward, Kda, Mla
+from ling_edge.kernels.interface import Backend
+from ling_edge.model.blocks import FeedForward, Kda, Mla, build_layer
 from ling_edge.model.loader import Loader
 from ling_edge.model.mtp import Mtp
 from ling_edge.model.state import State
@@ -17,14 +18,6 @@ if TYPE_CHECKING:
     from ling_edge.offload.experts import OffloadedExperts
 
 _DEFERRED_TOKENS = 64
-
-
-def build_layer(
-    weights: Weights, backend: Backend, layer: int, bank: ExpertBank | None = None
-) -> tuple[Kda | Mla, FeedForward]:
-    load = Loader(weights, backend.device, f"layers.{layer}.")
-    attention = Mla if weights.architecture.is_mla(layer) else Kda
-    return attention(backend, load, layer), FeedForward(backend, load, layer, bank)
 
 
 class Ling:
@@ -41,6 +34,7 @@ class Ling:
         self.architecture = weights.architecture
         self.backend = backend
         self.offload = offload
+        self.files = weights.files
         self.embedding = weights.tensors["embedding"]  # stays on the host: a token needs one row
         self._embedding_in_reach = backend.device.type == "cpu"
         ends = Loader(weights, backend.device)
@@ -48,7 +42,8 @@ class Ling:
         self.head = ends.matrix("head")
         self.layers: list[tuple[Kda | Mla, FeedForward]] = []
         for layer in range(self.architecture.layers):
-            self.layers.append(build_layer(weights, backend, layer, offload.banks.get(layer) if offload else None))
+            bank = offload.banks.get(layer) if offload else None
+            self.layers.append(build_layer(weights, backend, layer, bank))
             progress("Loading layers", layer + 1, self.architecture.layers)
         self.mtp = Mtp(weights, backend, self.norm) if mtp and self.architecture.mtp_layers else None
 
@@ -57,14 +52,20 @@ class Ling:
         """Whether a decode step waits for the host on its way, so that it cannot be recorded as a graph."""
         return not self._embedding_in_reach or bool(self.offload and self.offload.reads_files)
 
+    @property
+    def reads_files(self) -> bool:
+        """Whether a pass reads the mapped files. A GPU usually works on copies."""
+        return self.backend.device.type == "cpu" or self.needs_host
+
     def pin_embedding(self) -> None:
+        """Copies the embedding into pinned RAM, if there is some, so that a GPU reads its rows by itself."""
         table = host_memory.pinned(self.embedding.shape, self.embedding.dtype, self.backend.device)
         if table is not None:
             self.embedding = table.copy_(self.embedding)
             self._embedding_in_reach = True
 
     def settle(self) -> None:
-        """Before a recorded step is replayed."""
+        """Makes the expert cache ready for a recorded step, which cannot do that by itself."""
         if self.offload:
             self.offload.settle()
 
@@ -74,11 +75,15 @@ class Ling:
         return self.embed(tokens.tolist()).to(self.backend.device)
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
-        """[T, D], on the host."""
+        """Returns the embeddings [T, D], on the host."""
         return self.embedding[list(tokens)].float()
 
     def forward(self, x: Tensor, state: State, advance: bool = True) -> Tensor:
-        """From embeddings to the last layer's stream. Without `advance` the pass is tentative: see `commit`."""
+        """Returns the last layer's hidden states for embeddings x. The state's caches grow if they must.
+
+        Without `advance` the pass is tentative: see `commit`.
+        """
+        state.reserve(state.known_length() + len(x))
 
         def layers() -> Tensor:
             hidden_states = x
@@ -87,7 +92,7 @@ class Ling:
             if self.mtp and state.mtp:
                 self.mtp.remember(x, hidden_states, state, advance)
             if advance:
-                self.backend.enqueue(partial(state.position.add_, len(x)))
+                state.advance(len(x))
             return hidden_states
 
         # A long pass goes layer by layer, so that Ctrl-C can stop it.
@@ -100,7 +105,7 @@ class Ling:
                 attention.commit(state, count)
         if self.mtp and state.mtp:
             self.mtp.commit(state, count)
-        self.backend.enqueue(partial(state.position.add_, count))
+        state.advance(count)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.backend.linear(hidden_states, self.head, norm=self.norm)

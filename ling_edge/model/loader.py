@@ -1,3 +1,5 @@
+"""Moves a model's tensors to the device that runs it."""
+
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,11 +12,15 @@ from ling_edge.kernels.interface import Norm
 
 @dataclass(frozen=True)
 class Loader:
-    """Hands out the tensors under one prefix, on a device. On the CPU they stay memory-mapped."""
+    """A loader hands out the tensors under one prefix, on a device. On the CPU they stay memory-mapped."""
 
     weights: Weights
     device: torch.device
     prefix: str = ""
+
+    @classmethod
+    def of_layer(cls, weights: Weights, device: torch.device, layer: int) -> "Loader":
+        return cls(weights, device, f"layers.{layer}.")
 
     def tensor(self, name: str) -> Tensor:
         return self.weights.tensors[self.prefix + name].to(self.device)

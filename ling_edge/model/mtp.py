@@ -1,4 +1,4 @@
-"""The multi-token prediction layer: from a position's stream and the next token, it guesses the one after that."""
+"""The multi-token prediction layer: from a position's hidden states and the next token, it guesses the one after."""
 
 from functools import partial
 
@@ -8,22 +8,28 @@ from torch.nn.functional import rms_norm
 
 from ling_edge.format.weights import Weights
 from ling_edge.kernels.interface import Backend, LatentCache, Norm
-from ling_edge.model.blocks import FeedForward, Mla
+from ling_edge.model.blocks import Mla, build_layer
 from ling_edge.model.loader import Loader
 from ling_edge.model.state import State
 
 
 class Mtp:
-    """Row p of its cache comes from token p and the stream before it, so row 0 means nothing and is never read."""
+    """The multi-token prediction (MTP) layer, which drafts tokens for speculative decoding.
+
+    Row p of its cache comes from token p and the hidden states before it, so row 0 means nothing and is never read.
+    """
 
     def __init__(self, weights: Weights, backend: Backend, trunk_norm: Norm) -> None:
         self.backend = backend
         self.layer = weights.architecture.layers
         self._trunk_norm = trunk_norm
-        load = Loader(weights, backend.device, f"layers.{self.layer}.")
-        self.attention = Mla(backend, load, self.layer)
-        self.feed_forward = FeedForward(backend, load, self.layer)
-        self._token_norm, self._hidden_norm, self.norm = map(load.norm, ("enorm", "hnorm", "final_layernorm"))
+        attention, self.feed_forward = build_layer(weights, backend, self.layer)
+        assert isinstance(attention, Mla)
+        self.attention = attention
+        load = Loader.of_layer(weights, backend.device, self.layer)
+        self._token_norm = load.norm("enorm")
+        self._hidden_norm = load.norm("hnorm")
+        self.norm = load.norm("final_layernorm")
         self._projection = load.matrix("eh_proj")
 
     def remember(self, embedded: Tensor, hidden_states: Tensor, state: State, advance: bool) -> None:
@@ -40,17 +46,18 @@ class Mtp:
         self.backend.enqueue(partial(state.by_layer[self.layer].copy_, state.uncommitted[self.layer][count - 1]))
 
     def guess(self, embedded: Tensor, previous: Tensor | None, state: State, depth: int) -> Tensor:
-        """The stream [1, D] for the token after `embedded`, which lies `depth` tokens beyond those of the state.
+        """Returns the hidden states [1, D] for the token after `embedded`, which lies `depth` tokens beyond the state.
 
         `previous` is what this gave for the depth before. The head takes the result through `norm`.
         """
         entries, rotations, _ = state.caches[self.layer]
         cache = LatentCache(entries[1:], rotations[1:], torch.empty_like(state.position))
         self.backend.enqueue(partial(torch.add, state.position, depth - 1, out=cache.position))
-        hidden_states, norm = (
-            (state.by_layer[self.layer][None], self._trunk_norm) if previous is None else (previous, self.norm)
-        )
-        return self.feed_forward(self.attention.over(self._join(embedded, [hidden_states], norm), cache))
+        if previous is None:
+            joined = self._join(embedded, [state.by_layer[self.layer][None]], self._trunk_norm)
+        else:
+            joined = self._join(embedded, [previous], self.norm)
+        return self.feed_forward(self.attention.over(joined, cache))
 
     def _join(self, embedded: Tensor, hidden_parts: list[Tensor], norm: Norm) -> Tensor:
         joined = embedded.new_empty(len(embedded), 2 * embedded.shape[1])

@@ -4,7 +4,8 @@ import gc
 import importlib.util
 import os
 import shutil
-from typing import TYPE_CHECKING, cast
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from rich.filesize import decimal
@@ -19,13 +20,42 @@ if TYPE_CHECKING:
 
 DEVICES = ("auto", "cpu", "cuda", "reference")
 _WORKING_BYTES = 2_000_000_000  # a chunk's activations and a state
+_DRIVER = Path("/proc/driver/nvidia/version")
 
 
-def check_device(device: str, weight_bytes: int = 0) -> None:
-    """Without `weight_bytes`, as far as that can be told before a download."""
+class Gpu:
+    """The machine's NVIDIA GPU, as start-up sees it. There may be none, which `obstacle` then says."""
+
+    def obstacle(self, weight_bytes: int = 0) -> str | None:
+        """Says why it cannot run weights of that size, or returns None if it can."""
+        return cuda_obstacle(weight_bytes)
+
+    def open(self) -> "CudaBackend":
+        from ling_edge.kernels.cuda.backend import CudaBackend  # it imports Triton, which a CPU need not have
+
+        return CudaBackend(torch.device("cuda", torch.cuda.current_device()))
+
+    def free_bytes(self) -> int:
+        release_gpu_memory()  # an earlier model's, or a failed attempt's
+        return free_gpu_bytes()
+
+    def identity(self) -> object:
+        """Returns a value that changes whenever the same kernels might compute differently."""
+        import triton
+
+        card = torch.cuda.get_device_properties()
+        driver = _DRIVER.read_text() if _DRIVER.exists() else None
+        return card.name, str(card.uuid), driver, torch.__version__, triton.__version__
+
+
+GPU = Gpu()
+
+
+def check_device(device: str, weight_bytes: int = 0, gpu: Gpu = GPU) -> None:
+    """Refuses a device that cannot be used. Without `weight_bytes`, it checks what can be told before a download."""
     if device not in DEVICES:
         raise LingEdgeError(f"There is no device {device!r}. Choose one of {', '.join(DEVICES)}.")
-    if device == "cuda" and (obstacle := cuda_obstacle(weight_bytes)):
+    if device == "cuda" and (obstacle := gpu.obstacle(weight_bytes)):
         raise LingEdgeError(f"CUDA cannot be used: {obstacle}. Use the device cpu instead.")
 
 
@@ -42,28 +72,29 @@ def release_gpu_memory() -> None:
         torch._C._host_emptyCache()
 
 
+def takes_gpu(device: str, weight_bytes: int, notify: Notify, gpu: Gpu = GPU) -> bool:
+    """Whether `device` means the GPU. `auto` does if the GPU has room for that many bytes beside its working memory."""
+    check_device(device, weight_bytes, gpu)
+    if device != "auto":
+        return device == "cuda"
+    obstacle = gpu.obstacle(weight_bytes)
+    if obstacle:
+        notify(f"Running on the CPU: {obstacle}.")
+    return obstacle is None
+
+
 def open_backend(device: str, weight_bytes: int, notify: Notify, progress: Progress) -> Backend:
-    """`auto` takes the GPU if it has room for that many bytes beside its working memory."""
-    check_device(device, weight_bytes)
+    if takes_gpu(device, weight_bytes, notify):
+        return GPU.open()
     if device == "reference":
         return ReferenceBackend()
-    if device == "auto" and (obstacle := cuda_obstacle(weight_bytes)):
-        notify(f"Running on the CPU: {obstacle}.")
-    elif device != "cpu":
-        from ling_edge.kernels.cuda.backend import CudaBackend
-
-        return CudaBackend(torch.device("cuda", torch.cuda.current_device()))
     with single_step(progress, COMPILING):
         from ling_edge.kernels.cpu.backend import CpuBackend
     return CpuBackend()
 
 
-def as_cuda(backend: Backend) -> "CudaBackend | None":
-    """Told without importing Triton, which a CPU need not have."""
-    return cast("CudaBackend", backend) if hasattr(backend, "launch") else None
-
-
 def cuda_obstacle(weight_bytes: int = 0) -> str | None:
+    """Says why CUDA cannot run weights of that size, or returns None if it can."""
     if not torch.version.cuda:
         return f"this build of torch ({torch.__version__}) has no CUDA support"
     if not torch.cuda.is_available():

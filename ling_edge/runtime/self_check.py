@@ -17,8 +17,8 @@ from ling_edge.format.schemes import ROW_STEP, TILE
 from ling_edge.format.weights import Weights
 from ling_edge.kernels.interface import CACHE_WIDTH, DECODE_TOKENS, Routes
 from ling_edge.kernels.reference import ReferenceBackend, draw
-from ling_edge.model.blocks import FeedForward, Kda, Mla
-from ling_edge.model.ling import Ling, build_layer
+from ling_edge.model.blocks import FeedForward, Kda, Mla, build_layer
+from ling_edge.model.ling import Ling
 from ling_edge.model.loader import Loader
 from ling_edge.model.state import State
 
@@ -31,12 +31,12 @@ _STEPS = 5
 
 
 class KernelFault(LingEdgeError):
-    pass
+    """A kernel did not run on this machine, or gave a wrong result."""
 
 
 @contextmanager
 def running_kernels() -> Iterator[None]:
-    """Around their first run on a machine. Compilers and drivers raise errors of every kind."""
+    """Turns a failure of the kernels' first run into a KernelFault. Compilers and drivers raise all kinds of error."""
     try:
         yield
     except (LingEdgeError, torch.OutOfMemoryError):
@@ -50,6 +50,8 @@ def running_kernels() -> Iterator[None]:
 
 
 class Check(NamedTuple):
+    """The result of comparing one kernel with its float32 twin."""
+
     name: str
     error: float  # relative
     passed: bool
@@ -63,20 +65,21 @@ def check_kernels(engine: Engine, weights: Weights) -> Iterator[Check]:
 def _errors(engine: Engine, weights: Weights) -> Iterator[tuple[str, float]]:
     """The first block of each kind stands for the rest, which launch the same compiled kernels."""
     model = engine.model
-    kinds = dict[str, tuple[int, int]]()
+    attention_layers: dict[str, int] = {}
+    feed_forward_layers: dict[str, int] = {}
     for layer, (attention, feed_forward) in enumerate(model.layers):
-        kinds.setdefault(type(attention).__name__.upper(), (layer, 0))
-        kinds.setdefault(
-            f"{feed_forward.routing[1].layout.scheme.code} experts" if feed_forward.routing else "MLP", (layer, 1)
-        )
-    for name, (layer, half) in kinds.items():
-        ours = model.layers[layer][half]
-        twin = build_layer(weights, ReferenceBackend(), layer)[half]
-        if isinstance(ours, FeedForward) and isinstance(twin, FeedForward):
-            yield from _router(model, ours, twin) if layer == model.architecture.dense_layers else ()
-            yield from _feed_forward(model, name, ours, twin)
-        elif not (isinstance(ours, FeedForward) or isinstance(twin, FeedForward)):
-            yield from _attention(model, name, ours, twin)
+        attention_layers.setdefault(type(attention).__name__.upper(), layer)
+        feed_forward_layers.setdefault(_feed_forward_name(feed_forward), layer)
+    for name, layer in attention_layers.items():
+        attention, _ = model.layers[layer]
+        twin_attention, _ = build_layer(weights, ReferenceBackend(), layer)
+        yield from _attention(model, name, attention, twin_attention)
+    for name, layer in feed_forward_layers.items():
+        _, feed_forward = model.layers[layer]
+        _, twin = build_layer(weights, ReferenceBackend(), layer)
+        if layer == model.architecture.dense_layers:
+            yield from _router(model, feed_forward, twin)
+        yield from _feed_forward(model, name, feed_forward, twin)
     yield from _head(model, weights)
     yield "sampling", _draws(engine)
     if model.offload:
@@ -85,8 +88,15 @@ def _errors(engine: Engine, weights: Weights) -> Iterator[tuple[str, float]]:
     yield "decode loop", _decode_loop(engine)
 
 
+def _feed_forward_name(block: FeedForward) -> str:
+    if block.routing is None:
+        return "MLP"
+    _, bank = block.routing
+    return f"{bank.layout.scheme.code} experts"
+
+
 def _inputs(model: Ling, tokens: int) -> tuple[Tensor, Tensor]:
-    """On the host and on the device. They are small, so that the residual hides nothing."""
+    """Returns the same inputs on the host and on the device. They are small, so that the residual hides nothing."""
     x = torch.randn(tokens, model.architecture.hidden, generator=torch.Generator().manual_seed(tokens)) / 16
     return x, x.to(model.backend.device)
 
@@ -97,10 +107,11 @@ def _error(ours: Tensor, expected: Tensor) -> float:
 
 def _attention(model: Ling, name: str, ours: Kda | Mla, twin: Kda | Mla) -> Iterator[tuple[str, float]]:
     states = [State(model.architecture, block.backend, _CACHED + sum(_ATTENDED.values())) for block in (ours, twin)]
-    for state in states if isinstance(ours, Mla) else ():
+    if isinstance(ours, Mla):
         entries = torch.randn(_CACHED, CACHE_WIDTH, generator=torch.Generator().manual_seed(0)).half()
-        state.caches[ours.layer].entries[:_CACHED] = entries
-        state.position += _CACHED
+        for state in states:
+            state.caches[ours.layer].entries[:_CACHED] = entries
+            state.position += _CACHED
     for phase, tokens in _ATTENDED.items():
         x, moved = _inputs(model, tokens)
         yield f"{name}, {phase}", _error(ours(moved, states[0], True) - moved, twin(x, states[1], True) - x)
@@ -121,7 +132,7 @@ def _feed_forward(model: Ling, name: str, ours: FeedForward, twin: FeedForward) 
 
 
 def _router(model: Ling, ours: FeedForward, twin: FeedForward) -> Iterator[tuple[str, float]]:
-    """The median token's, since a right kernel too may break a near tie the other way."""
+    """Yields the median token's error, since a right kernel too may break a near tie the other way."""
     for phase, tokens in (("prefill", 3 * DECODE_TOKENS), ("decode", 3)):
         spreads = []
         for block, x in zip((twin, ours), _inputs(model, tokens), strict=True):
@@ -129,23 +140,26 @@ def _router(model: Ling, ours: FeedForward, twin: FeedForward) -> Iterator[tuple
             routes = block.backend.route(x, block.norm, *block.routing)
             empty = torch.zeros(tokens, model.architecture.experts)
             spreads.append(empty.scatter(1, routes.experts.cpu().long(), routes.weights.cpu()))
-        yield f"router, {phase}", float(torch.tensor(list(map(_error, *reversed(spreads)))).median())
+        expected, found = spreads
+        errors = torch.tensor(list(map(_error, found, expected)))
+        yield f"router, {phase}", float(errors.median())
 
 
 def _draws(engine: Engine) -> float:
-    """The share that differ from the twin's."""
+    """Returns the fraction of drawn tokens that differ from the twin's."""
     sampler = engine.sampler
     backend = engine.model.backend
     wrong = 0
     sampler.prepare(Sampling(1.0, seed=0), (), 2)
     logits = torch.randn(len(sampler.bias), generator=torch.Generator().manual_seed(0)).to(backend.device)
-    for position in (torch.tensor([place], dtype=torch.int32, device=backend.device) for place in range(2)):
+    for place in range(2):
+        position = torch.tensor([place], dtype=torch.int32, device=backend.device)
         wrong += int(backend.draw(logits, sampler.buffers, position) != draw(logits, sampler.buffers, position))
     return wrong / 2
 
 
 def _head(model: Ling, weights: Weights) -> Iterator[tuple[str, float]]:
-    """Its last rows only: the twin would expand gigabytes."""
+    """Checks only the head's last rows, since the twin would expand gigabytes."""
     load = Loader(weights, torch.device("cpu"))
     head = load.matrix("head")
     skipped = max(0, head.rows // ROW_STEP - 16) * ROW_STEP
@@ -157,7 +171,7 @@ def _head(model: Ling, weights: Weights) -> Iterator[tuple[str, float]]:
 
 
 class _OneDraft(Drafter):
-    """A right token and then a wrong one."""
+    """A drafter that proposes once: a right token and then a wrong one."""
 
     def __init__(self, right: int) -> None:
         super().__init__(mtp=False)
@@ -173,7 +187,7 @@ class _OneDraft(Drafter):
 
 
 def _decode_loop(engine: Engine) -> float:
-    """The share of greedy tokens that differ from those of plain launches, through a draft and then single steps."""
+    """Decodes a draft and then single steps. Returns the fraction of tokens that differ from plain launches' own."""
     model = engine.model
     decoder = engine.decoder
     expected = [1]
@@ -181,7 +195,8 @@ def _decode_loop(engine: Engine) -> float:
     steps = min(_STEPS, engine.context - 1)
     drafter = decoder.drafter
     for _ in range(steps):
-        logits = model.logits(model.forward(model.embed(expected[-1:]).to(model.backend.device), state))
+        embedded = model.embed(expected[-1:]).to(model.backend.device)
+        logits = model.logits(model.forward(embedded, state))
         expected.append(int((logits[0] + engine.sampler.bias).argmax()))
     try:
         decoder.drafter = _OneDraft(expected[:3][-1])

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -20,21 +21,20 @@ from ling_edge.format.weights import Weights
 from ling_edge.model.ling import Ling
 from ling_edge.offload.plan import DoesNotFit, Memory, Plan, checked_context, make_plan
 from ling_edge.progress import COMPILING, Notify, Progress, no_progress, single_step
-from ling_edge.runtime.devices import as_cuda, free_gpu_bytes, open_backend, release_gpu_memory
+from ling_edge.runtime.cpu_plan import LEAST_SNAPSHOT_BYTES, plan_cpu
+from ling_edge.runtime.devices import GPU, Gpu, open_backend, release_gpu_memory, takes_gpu
 from ling_edge.runtime.self_check import KernelFault, check_kernels, running_kernels
 
 if TYPE_CHECKING:
     from ling_edge.kernels.cpu.backend import CpuBackend
     from ling_edge.kernels.cuda.backend import CudaBackend
 
-_DRIVER = Path("/proc/driver/nvidia/version")
-_LEAST_SNAPSHOT_BYTES = 1 << 28
 _RETREAT = 0.9  # of the last plan's size, after it failed to fit
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What the user asked for. The rest is found out."""
+    """The limits that the user set on an engine. Start-up chooses the rest to suit the machine."""
 
     context: int | None = None
     gpu_bytes: int | None = None
@@ -49,44 +49,76 @@ class Limits:
         if not (isinstance(self.snapshot_bytes, int | float) and self.snapshot_bytes >= 0):
             raise LingEdgeError(f"The snapshot memory must be a number of bytes, not {self.snapshot_bytes!r}.")
 
-    def free_memory(self) -> Memory:
-        release_gpu_memory()  # an earlier model's, or a failed attempt's
-        gpu = free_gpu_bytes() - self.spared_gpu_bytes
-        return Memory(int(min(gpu, self.gpu_bytes or gpu)), host_memory.available_ram(), host_memory.pin_limit())
+    def free_memory(self, gpu: Gpu = GPU) -> Memory:
+        gpu_bytes = gpu.free_bytes() - self.spared_gpu_bytes
+        if self.gpu_bytes:
+            gpu_bytes = min(gpu_bytes, int(self.gpu_bytes))
+        return Memory(gpu_bytes, host_memory.available_ram(), host_memory.pin_limit())
 
 
-def start_engine(folder: ModelFolder, device: str, limits: Limits, notify: Notify, progress: Progress) -> Engine:
-    engine = _start(folder, device, limits, notify, progress)
-    # Mapped weights count as free RAM, yet snapshots must not push them out.
-    on_cpu = engine.model.backend.device.type == "cpu"
-    offload = engine.model.offload
-    mapped = folder.running_bytes() if on_cpu or (offload and offload.reads_files) else 0
-    spare = max((host_memory.available_ram() - mapped) // 4, _LEAST_SNAPSHOT_BYTES)
-    engine.prefiller.prefix_cache.budget = min(spare, limits.snapshot_bytes)
+def start_engine(
+    folder: ModelFolder, device: str, limits: Limits, notify: Notify, progress: Progress, gpu: Gpu = GPU
+) -> Engine:
+    """With the device `auto`, a model that the GPU cannot run goes to the CPU."""
+    checked_context(folder.architecture, limits.context)
+    engine = None
+    if takes_gpu(device, 0, notify, gpu):
+        try:
+            engine = _start_on_gpu(folder, gpu, limits, notify, progress)
+        except (DoesNotFit, KernelFault) as error:
+            if device == "cuda" or (isinstance(error, DoesNotFit) and limits.binding):
+                raise
+            notify(f"Running on the CPU. {error}")
+        if engine is None:
+            with suppress(RuntimeError):  # a faulty kernel can leave CUDA unusable
+                release_gpu_memory()
+    if engine is None:
+        engine = _start_on_cpu(folder, device == "reference", limits, notify, progress)
+    folder.files.check()  # a GPU keeps its copies of whatever the files held meanwhile
     if not limits.drafts:
         engine.decoder.drafter = None
     return engine
 
 
-def _start(folder: ModelFolder, device: str, limits: Limits, notify: Notify, progress: Progress) -> Engine:
-    context = checked_context(folder.architecture, limits.context)
-    backend = open_backend(device, 0, notify, progress)
-    if gpu := as_cuda(backend):
-        try:
-            return _start_on_gpu(folder, gpu, limits, notify, progress)
-        except (DoesNotFit, KernelFault) as error:
-            if device == "cuda" or (isinstance(error, DoesNotFit) and limits.binding):
-                raise
-            notify(f"Running on the CPU. {error}")
-        backend = open_backend("cpu", 0, notify, progress)
-        with suppress(RuntimeError):  # a faulty kernel can leave CUDA unusable
-            release_gpu_memory()
-    if not folder.page_in(progress) and device != "reference":
+def _start_on_cpu(folder: ModelFolder, reference: bool, limits: Limits, notify: Notify, progress: Progress) -> Engine:
+    # RAM is measured before the kernels load, as `ling-edge plan` measures it.
+    plan = plan_cpu(folder, host_memory.available_ram(), limits.context, limits.drafts)
+    backend = open_backend("reference" if reference else "cpu", 0, notify, progress)
+    if not folder.page_in(progress) and not reference:
         cast("CpuBackend", backend).reads_ahead = True
         size = decimal(folder.running_bytes())
         ram = decimal(host_memory.available_ram())
         notify(f"The model takes {size} and {ram} of RAM is free, so experts are read from disk as they are needed.")
-    return Engine(Ling(folder, backend, progress, mtp=limits.drafts), context)
+    if plan.notice:
+        notify(plan.notice)
+    engine = Engine(Ling(folder, backend, progress, mtp=limits.drafts), plan.context)
+    _budget_snapshots(engine, limits, plan.weight_bytes + plan.context_bytes)
+    return engine
+
+
+def _start_on_gpu(folder: ModelFolder, gpu: Gpu, limits: Limits, notify: Notify, progress: Progress) -> Engine:
+    backend = gpu.open()
+
+    def build(plan: Plan) -> Engine:
+        if not limits.drafts:
+            plan = replace(plan, mtp_bytes=0)
+        engine = build_engine(folder, backend, plan, folder.manifest.source, progress)
+        return checked(engine, folder, gpu.identity(), progress)
+
+    with running_kernels():  # a missing compiler is better found before the weights are loaded
+        table = backend.empty(1, WIDTH_STEP, dtype=torch.bfloat16)
+        backend.embed(table, backend.empty(1, dtype=torch.int64).zero_())
+    engine = fit_engine(folder, build, partial(limits.free_memory, gpu), limits.context, notify)
+    offload = engine.model.offload
+    mapped_bytes = folder.running_bytes() if offload and offload.reads_files else 0
+    _budget_snapshots(engine, limits, mapped_bytes)
+    return engine
+
+
+def _budget_snapshots(engine: Engine, limits: Limits, promised_bytes: int) -> None:
+    """`promised_bytes` count as free RAM, yet snapshots must leave them to the mapped weights and the context."""
+    spare = max((host_memory.available_ram() - promised_bytes) // 4, LEAST_SNAPSHOT_BYTES)
+    engine.prefiller.prefix_cache.budget = min(spare, limits.snapshot_bytes)
 
 
 def fit_engine(
@@ -96,7 +128,7 @@ def fit_engine(
     context: int | None,
     notify: Notify,
 ) -> Engine:
-    """If another program takes GPU memory between the plan and the allocations, it plans again."""
+    """Plans and builds an engine. If another program takes GPU memory between the two, it plans again."""
     memory = free_memory()
     while True:
         plan = make_plan(weights, memory, context)
@@ -112,10 +144,11 @@ def fit_engine(
         cached = f"{plan.cached_experts:,} of {plan.experts:,} experts"
         notify(f"The GPU caches {cached}, with a context of {plan.context:,} tokens.")
         if offload.reads_files:
-            short = (
-                f"The rest would need {decimal(plan.ram_to_spare_disk)} of free RAM, and there is {decimal(memory.ram)}"
-            )
-            cause = "The system would pin no more RAM" if memory.ram >= plan.ram_to_spare_disk else short
+            needed = plan.ram_to_spare_disk
+            if memory.ram >= needed:
+                cause = "The system would pin no more RAM"
+            else:
+                cause = f"The rest would need {decimal(needed)} of free RAM, and there is {decimal(memory.ram)}"
             notify(f"{cause}, so some are read from the model's files. That is slower, and gives the same replies.")
     return engine
 
@@ -137,20 +170,22 @@ def build_engine(
     return engine
 
 
-def checked(engine: Engine, weights: Weights, device: object, progress: Progress) -> Engine:
-    """Compiles the kernels, and checks them unless these very ones have passed on this device before."""
+def _passed_marker(engine: Engine, weights: Weights, device: object) -> Path:
+    """The file whose presence says that these kernels have passed on this device, launched in these ways."""
     sources = sorted((Path(__file__).parents[1] / "kernels" / "cuda").glob("*.py"))
     code = zlib.crc32(b"".join(path.read_bytes() for path in sources))
-    offload = engine.model.offload
     shapes = weights.architecture, sorted({scheme.name for scheme in weights.schemes.values()})
-    host_slots = (
-        [(bool(c.store.host_slots), len(c.store.host_slots) < c.group.experts) for c in offload.caches]
-        if offload
-        else None
-    )
-    passed = cache_path(
-        "checked", (device, code, shapes, host_slots, engine.decoder.runs_ahead, bool(engine.model.mtp))
-    )
+    pinning = []  # for each expert cache: whether it has host slots, and whether some experts have none
+    if engine.model.offload:
+        for cache in engine.model.offload.caches:
+            host_slots = len(cache.store.host_slots)
+            pinning.append((host_slots > 0, host_slots < cache.group.experts))
+    return cache_path("checked", (device, code, shapes, pinning, engine.decoder.runs_ahead, bool(engine.model.mtp)))
+
+
+def checked(engine: Engine, weights: Weights, device: object, progress: Progress) -> Engine:
+    """Compiles the kernels, and checks them unless these very ones have passed on this device before."""
+    passed = _passed_marker(engine, weights, device)
     with running_kernels():
         with single_step(progress, COMPILING):
             engine.warm_up()
@@ -167,24 +202,3 @@ def checked(engine: Engine, weights: Weights, device: object, progress: Progress
         passed.parent.mkdir(parents=True, exist_ok=True)
         passed.touch()
     return engine
-
-
-def _start_on_gpu(
-    folder: ModelFolder, backend: "CudaBackend", limits: Limits, notify: Notify, progress: Progress
-) -> Engine:
-    def build(plan: Plan) -> Engine:
-        plan = plan if limits.drafts else replace(plan, mtp_bytes=0)
-        engine = build_engine(folder, backend, plan, folder.manifest.source, progress)
-        return checked(engine, folder, _gpu_identity(), progress)
-
-    with running_kernels():  # a missing compiler is better found before the weights are loaded
-        backend.embed(backend.empty(1, WIDTH_STEP, dtype=torch.bfloat16), backend.empty(1, dtype=torch.int64).zero_())
-    return fit_engine(folder, build, limits.free_memory, limits.context, notify)
-
-
-def _gpu_identity() -> object:
-    import triton
-
-    card = torch.cuda.get_device_properties()
-    driver = _DRIVER.read_text() if _DRIVER.exists() else None
-    return card.name, str(card.uuid), driver, torch.__version__, triton.__version__

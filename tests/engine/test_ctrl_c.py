@@ -5,8 +5,8 @@ import threading
 import pytest
 import torch
 
-from ling_edge.engine import prefill
 from ling_edge.engine.engine import Engine, Extras, Usage
+from ling_edge.engine.prefix_cache import Spacing
 from ling_edge.engine.sampling import Sampling
 from ling_edge.format.folder import ModelFolder
 from ling_edge.model.ling import Ling
@@ -25,28 +25,30 @@ def on_another_thread(work):
     return results[0] if results else None
 
 
-def test_in_a_chat(miniature):
+@pytest.mark.parametrize("every", [23, pytest.param(1, marks=pytest.mark.slow)])
+def test_in_a_chat(miniature, every):
     def chat():
         return miniature.chat("What is 2 + 3?", think=False, temperature=0).content
 
     tried = set()
     assert chat() == "2 + 3 = 5."
-    while place := interrupted(chat, tried):
+    while place := interrupted(chat, tried, every):
         assert on_another_thread(chat) == "2 + 3 = 5.", place
     assert len(tried) > 300
 
 
-def test_while_caches_grow_passes_are_recorded_drafts_are_checked_and_snapshots_move(quantized, monkeypatch):
-    monkeypatch.setattr("ling_edge.model.state.CACHE_STEP", 16)
-    monkeypatch.setattr(prefill, "_LEAST_GAP", 2)
+@pytest.mark.slow
+def test_while_caches_grow_passes_are_recorded_drafts_are_checked_and_snapshots_move(quantized):
     model = Ling(ModelFolder(quantized("short-flash")), make_backend("cpu"), mtp=True)
     first = list(range(5, 19))
     other = [7, 8, 9]
 
+    def new_engine(chunk=None):
+        return Engine(model, 64, chunk, spacing=Spacing(least_gap=2), cache_step=16)
+
     def reply(engine, prompt, count, on_logits=None):
-        return list(
-            engine.generate(prompt, Sampling(0, max_tokens=count), (), Usage(), extras=Extras([4], on_logits=on_logits))
-        )
+        extras = Extras([4], on_logits=on_logits)
+        return list(engine.generate(prompt, Sampling(0, max_tokens=count), (), Usage(), extras=extras))
 
     def converse():
         engine.decoder.drafter = Scripted(text)
@@ -59,13 +61,13 @@ def test_while_caches_grow_passes_are_recorded_drafts_are_checked_and_snapshots_
             reply(engine, prompt, 1, lambda logits, _: seen.append(logits.clone()))
         return torch.cat(seen)
 
-    text = first + reply(Engine(model, 64), first, 14)
-    engine = Engine(model, 64)
+    text = first + reply(new_engine(), first, 14)
+    engine = new_engine()
     tried = set()
     expected = scores()
-    engine = Engine(model, 64, 10)
+    engine = new_engine(chunk=10)
     while place := interrupted(converse, tried):
         found = on_another_thread(scores)
         assert found is not None and mean_kl(found, expected) < 1e-4, place
-        engine = Engine(model, 64, 10)
+        engine = new_engine(chunk=10)
     assert len(tried) > 600

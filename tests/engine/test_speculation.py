@@ -9,13 +9,12 @@ from hypothesis import strategies as st
 from torch.nn.functional import silu
 
 import ling_edge
-from ling_edge.engine.decoder import Decoder
+from ling_edge.chat.model import Model
 from ling_edge.engine.engine import Engine, Usage
 from ling_edge.engine.sampling import Sampling
 from ling_edge.engine.speculation import Draft, Drafter, look_up
 from ling_edge.format.folder import ModelFolder
 from ling_edge.model.ling import Ling
-from ling_edge.runtime.self_check import check_kernels
 from tests.support.backends import ON_GPU, make_backend, mean_kl
 from tests.support.oracle import dequantized, published, transformers_model
 from tests.support.scripted_drafts import Scripted
@@ -23,34 +22,44 @@ from tests.support.scripted_drafts import Scripted
 PROMPT = torch.randint(2000, (12,), generator=torch.Generator().manual_seed(2)).tolist()
 
 
-def flash_engine(quantized):
-    return Engine(Ling(ModelFolder(quantized("flash")), make_backend("cpu"), mtp=True), 256)
+class AlwaysRight(Scripted):
+    """A drafter whose drafts are as long as they can be, and right."""
+
+    def propose(self, most):
+        size = min(most, 7)
+        return Draft(size, tuple(self.following[:size]))
+
+
+def flash_engine(quantized, runs_ahead=False):
+    model = Ling(ModelFolder(quantized("flash")), make_backend("cpu"), mtp=True)
+    return Engine(model, 256, runs_ahead=runs_ahead)
 
 
 def reply(engine, sampling, prompt=PROMPT):
-    return list(engine.generate(prompt, sampling, (), usage := Usage())), usage
+    usage = Usage()
+    return list(engine.generate(prompt, sampling, (), usage)), usage
 
 
 @pytest.mark.parametrize("ahead", [False, True])
 @pytest.mark.parametrize(
     "settings", [dict(temperature=0), dict(temperature=1, seed=3), dict(top_k=0, seed=4, frequency_penalty=1.5)]
 )
-def test_forced_acceptances_and_rejections_change_no_token(quantized, monkeypatch, settings, ahead):
+def test_forced_acceptances_and_rejections_change_no_token(quantized, settings, ahead):
     """Equal tokens for equal seeds, so the distribution is the same too."""
     engine = flash_engine(quantized)
     sampling = Sampling(**settings, max_tokens=90)
     engine.decoder.drafter = None
     expected, _ = reply(engine, sampling)
-    monkeypatch.setattr(Decoder, "runs_ahead", ahead)
+    engine = flash_engine(quantized, runs_ahead=ahead)
     engine.decoder.drafter = Scripted(PROMPT + expected)
     tokens, usage = reply(engine, sampling)
     assert tokens == expected and 10 < usage.accepted_tokens < usage.drafted_tokens
 
 
+@pytest.mark.slow
 def test_drafts_on_the_cuda_kernels_change_no_token(quantized):
-    engine = Engine(
-        Ling(ModelFolder(quantized("short-flash")), make_backend("triton", wide_blocks=True), mtp=True), 256
-    )
+    model = Ling(ModelFolder(quantized("short-flash")), make_backend("triton", wide_blocks=True), mtp=True)
+    engine = Engine(model, 256)
     engine.model.pin_embedding()  # or a GPU would record no graphs
     sampling = Sampling(1.0, seed=1, max_tokens=90 if ON_GPU else 4)
     engine.decoder.drafter = None
@@ -65,8 +74,7 @@ def test_a_reply_that_is_left_inside_a_draft_goes_on_from_there(quantized, stop_
     engine = flash_engine(quantized)
     sampling = Sampling(0, max_tokens=16)
     expected, _ = reply(engine, sampling)
-    engine.decoder.drafter = drafter = Scripted(PROMPT + expected)
-    drafter.propose = lambda most: Draft(min(most, 7), tuple(drafter._text[drafter._length :][: min(most, 7)]))
+    engine.decoder.drafter = AlwaysRight(PROMPT + expected)
     tokens = engine.generate(PROMPT, sampling, (), Usage())
     begun = [next(tokens) for _ in range(stop_after)]
     rest, usage = reply(engine, Sampling(0, max_tokens=16 - stop_after), PROMPT + begun)
@@ -74,7 +82,7 @@ def test_a_reply_that_is_left_inside_a_draft_goes_on_from_there(quantized, stop_
 
 
 def plain_mtp(weights, config, hidden, tokens):
-    """From normalised streams and the tokens after them to the next streams, normalised. Nothing here is absorbed."""
+    """Maps normalised hidden states and the tokens after them to the next such states. Nothing here is absorbed."""
     prefix = f"model.layers.{config.num_hidden_layers}."
     count = len(tokens)
     w = {name.removeprefix(prefix).removesuffix(".weight"): t.float() for name, t in weights.items() if prefix in name}
@@ -112,7 +120,9 @@ def plain_mtp(weights, config, hidden, tokens):
     return norm(x + mlp(y, "mlp.shared_experts"), "final_layernorm")
 
 
-@pytest.mark.parametrize(("backend", "limit"), [("reference", 1e-6), ("cpu", 5e-3), ("triton", 5e-3)])
+@pytest.mark.parametrize(
+    ("backend", "limit"), [("reference", 1e-6), ("cpu", 5e-3), pytest.param("triton", 5e-3, marks=pytest.mark.slow)]
+)
 def test_the_mtp_layer_against_a_plain_one_after_a_prefill_and_a_rejected_draft(checkpoint, quantized, backend, limit):
     source = checkpoint("short-flash")
     folder = ModelFolder(quantized("short-flash"))
@@ -188,15 +198,30 @@ def simulate(drafter, text, accepts, cost):
 )
 def test_drafting_backs_off_where_it_does_not_pay(repeats, mtp, accepts, cost, most):
     text = torch.randint(50, (1000,)).tolist()
-    assert simulate(Drafter(mtp), text[:20] * 50 if repeats else text, accepts, cost) < most
+    if repeats:
+        text = text[:20] * 50
+    assert simulate(Drafter(mtp), text, accepts, cost) < most
 
 
-@pytest.mark.parametrize("recorded", [True, False])
-def test_the_start_up_check_passes_again_and_again_with_or_without_recordings(miniature, monkeypatch, recorded):
-    monkeypatch.setattr(Ling, "needs_host", not recorded)
-    for _ in range(2):
-        assert all(check.passed for check in check_kernels(miniature.engine, miniature.folder))
-    assert miniature.engine.decoder.accepted == 1
+def test_running_a_step_ahead_changes_no_reply_and_loses_no_reuse(miniature):
+    def conversation(runs_ahead, drafts):
+        engine = Engine(miniature.engine.model, runs_ahead=runs_ahead)
+        if not drafts:
+            engine.decoder.drafter = None
+        model = Model(miniature.folder, miniature.files, engine)
+        messages = [{"role": "user", "content": "My name is Alice."}]
+        first = model.chat(messages, seed=1)
+        messages += [first.message, {"role": "user", "content": "Count to 9."}]
+        cut = model.chat(messages, seed=2, max_tokens=5)
+        return [first, cut, model.chat(messages, seed=3, top_k=0)]
+
+    # Whether a step is a draft follows from the clock, and a draft queues nothing ahead.
+    stepped = conversation(runs_ahead=False, drafts=False)
+    ahead = conversation(runs_ahead=True, drafts=False)
+    drafted = conversation(runs_ahead=True, drafts=True)
+    for replies in (ahead, drafted):
+        assert [reply.message for reply in replies] == [reply.message for reply in stepped]
+    assert ahead[1].usage.cached_tokens == stepped[1].usage.cached_tokens + 1  # the stop token
 
 
 def test_drafts_are_on_by_default_and_can_be_switched_off(quantized):

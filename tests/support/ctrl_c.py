@@ -12,15 +12,20 @@ def _checking_offsets(code):
     return {each.offset for each in dis.get_instructions(code) if each.opname in _CHECKS}
 
 
-def interrupted(work, tried):
-    """Stops `work` at its first place that is not in `tried`, and adds that. Returns it, or None if there was none."""
+def interrupted(work, tried, every=1):
+    """Stops `work` at its first place that is not in `tried`, and adds that. Returns it, or None if there was none.
+
+    With `every`, it stops at only one in that many new places.
+    """
     places = []
 
     def reach(frame):
-        if (place := (frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)) not in tried:
+        place = frame.f_code.co_filename, frame.f_lineno, frame.f_lasti
+        if place not in tried:
             tried.add(place)
-            places.append(place)
-            raise KeyboardInterrupt  # which also ends the tracing
+            if len(tried) % every == 0:
+                places.append(place)
+                raise KeyboardInterrupt  # which also ends the tracing
 
     def enter(frame, *_):
         offsets = _checking_offsets(frame.f_code)
@@ -34,7 +39,9 @@ def interrupted(work, tried):
             return step
 
         reach(frame)
-        frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = step, False, True  # 3.13 needs this order
+        frame.f_trace = step  # Python 3.13 needs this before the flags
+        frame.f_trace_lines = False
+        frame.f_trace_opcodes = True
         return step
 
     before = sys.gettrace()

@@ -1,8 +1,10 @@
+"""A drafter that follows a script instead of the clock."""
+
 from ling_edge.engine.speculation import Draft, Drafter
 
 
 class Scripted(Drafter):
-    """Drafts of every size from a known reply, with a wrong token at every place in turn. Some are left to MTP."""
+    """It drafts every size from a known reply, with a wrong token at every place in turn, and leaves some to MTP."""
 
     def __init__(self, text):
         super().__init__(mtp=True)
@@ -10,14 +12,18 @@ class Scripted(Drafter):
         self._turn = 0
 
     def start(self, tokens):
-        self._length = len(tokens)
+        self.following = self._text[len(tokens) :]
 
     def propose(self, most):
         self._turn += 1
         size = min((3, 1, 7, 0, 2)[self._turn % 5], most)
+        if self._turn % 4 == 3:
+            return Draft(size)
+        tokens = self.following[:size]
         wrong = self._turn % 7
-        tokens = (token + (place == wrong) for place, token in enumerate(self._text[self._length :][:size]))
-        return Draft(size, () if self._turn % 4 == 3 else tuple(tokens))
+        if wrong < len(tokens):
+            tokens[wrong] += 1
+        return Draft(size, tuple(tokens))
 
     def time(self, draft, seconds):
         pass

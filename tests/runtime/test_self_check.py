@@ -1,0 +1,48 @@
+"""The self-check passes right kernels and fails wrong ones, at start-up and in `doctor`."""
+
+import pytest
+
+from ling_edge.cli.doctor import show_checks
+from ling_edge.engine.engine import Engine
+from ling_edge.errors import LingEdgeError
+from ling_edge.format.folder import ModelFolder
+from ling_edge.model.ling import Ling
+from ling_edge.progress import no_progress
+from ling_edge.quant.diagnosis import diagnose
+from ling_edge.runtime.self_check import check_kernels
+from tests.runtime.stand_ins import wrong_in
+from tests.support.backends import make_backend
+from tests.support.command import ling
+
+
+class Unrecorded(Ling):
+    """A model whose passes cannot be recorded, as when a GPU reads experts from the files."""
+
+    needs_host = True
+
+
+@pytest.mark.parametrize("kind", [Ling, Unrecorded])
+def test_the_check_passes_again_and_again_with_or_without_recordings(quantized, kind):
+    folder = ModelFolder(quantized("miniature"))
+    engine = Engine(kind(folder, make_backend("cpu"), mtp=True))
+    for _ in range(2):
+        assert all(check.passed for check in check_kernels(engine, folder))
+    assert engine.decoder.accepted == 1
+
+
+@pytest.mark.parametrize(
+    ("operation", "name"),
+    [("linear", "head, decode"), ("kda", "KDA, decode"), ("attend", "MLA, prefill"), ("feed_forward", "MLP, decode")],
+)
+def test_doctor_names_a_wrong_kernel(quantized, capsys, operation, name):
+    checks = list(diagnose(ModelFolder(quantized("miniature")), wrong_in(operation), no_progress))
+    with pytest.raises(LingEdgeError, match="checks failed"):
+        show_checks(checks, on_gpu=False)
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if name in line)
+    assert "FAILED" in line
+
+
+def test_doctor_checks_every_scheme():
+    result = ling("doctor")
+    assert result.code == 0 and "GB/s" in result.out and "FAILED" not in result.out
+    assert all(f"{code} experts, decode" in result.out for code in ("int4-rotated", "int4-shifted", "int4", "fp8"))

@@ -1,3 +1,5 @@
+"""The `quantize` command."""
+
 import functools
 import time
 from enum import StrEnum
@@ -12,20 +14,27 @@ from ling_edge.cli.terminal.display import Bars, folder_size, notify, show_table
 
 if TYPE_CHECKING:
     from ling_edge.format.manifest import Manifest
+    from ling_edge.quant.sources.source import Source
 
 
 class Experts(StrEnum):
+    """The choices of scheme for the routed experts."""
+
     int4 = "int4"
     fp8 = "fp8"
 
 
 class Dense(StrEnum):
+    """The choices of scheme for the other large matrices."""
+
     int8 = "int8"
     bf16 = "bf16"
     int4 = "int4"
 
 
 class Method(StrEnum):
+    """The ways of rounding int4 experts."""
+
     calibrated = "calibrated"
     fast = "fast"
     quanto = "quanto"
@@ -44,7 +53,8 @@ def quantize(
         Method, typer.Option(help="For int4 experts. fast reads no text, and quanto is a baseline.")
     ] = Method.calibrated,
     calibration: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="UTF-8 text, or conversations in .jsonl, to calibrate on.")
+        Path | None,
+        typer.Option(metavar="FILE", help="UTF-8 text, or a data set in JSON or JSON Lines; it may be gzipped."),
     ] = None,
     max_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Such as 80GB. What int4 leaves buys fp8 where it helps most.")
@@ -60,16 +70,17 @@ def quantize(
     from ling_edge.quant.recipe import Recipe
     from ling_edge.quant.sources.source import locate
 
-    dense = dense or (Dense.bf16 if portable else Dense.int8)
-    calibration = calibration and calibration.expanduser()
+    if dense is None:
+        dense = Dense.bf16 if portable else Dense.int8
+    if calibration:
+        calibration = calibration.expanduser()
     recipe = Recipe(BY_CODE[experts], BY_CODE[dense], method.value, portable, calibration, max_bytes)
     once = functools.cache(notify)  # the report would repeat the conversion's notices
     started = time.perf_counter()
-    located = locate(source)
     out = out.expanduser()
-    if size := located.download[1]:
-        notify(f"{located.label} needs a download of {decimal(size)}.")
     with Bars() as progress:
+        located = locate(source, notify, progress)
+        _announce_download(located)
         manifest = convert.quantize(located, out, recipe, progress, device=device, notify=once, keep_reference=True)
     show_table(
         [
@@ -86,12 +97,20 @@ def quantize(
         from ling_edge.quant.evaluation.accuracy import short_report
         from ling_edge.quant.output.card import awaits_report, write_card
 
-        with Bars() as progress:
-            # A GPU with room for a layer need not have room for the dense weights of all.
-            measured = short_report(out, located, Device.cpu if device is Device.cpu else Device.auto, once, progress)
+        # A GPU with room for a layer need not have room for the dense weights of all.
+        report_device = Device.cpu if device is Device.cpu else Device.auto
+        with progress:
+            measured = short_report(out, located, report_device, once, progress)
         if awaits_report(out, manifest):
             write_card(out, manifest, measured)
         show_short_report(measured)
+
+
+def _announce_download(source: "Source") -> None:
+    _ = source.architecture  # another kind of model is refused without talk of downloading it
+    folder, size = source.download
+    if size and not source.converted:
+        notify(f"{source.label} needs a download of {decimal(size)} into {folder}.")
 
 
 def _describe_experts(manifest: "Manifest") -> str:
@@ -101,7 +120,13 @@ def _describe_experts(manifest: "Manifest") -> str:
     layers = manifest.expert_schemes
     fp8 = [layer for layer, scheme in layers.items() if scheme is FP8]
     kind = "fp8" if len(fp8) == len(layers) else "int4"
-    how = "the release's own codes and scales" if manifest.release == kind else kind == "int4" and manifest.method
+    description = kind
+    if manifest.release == kind:
+        description += ", the release's own codes and scales"
+    elif kind == "int4" and manifest.method:
+        description += f", {manifest.method}"
     if manifest.calibration:
-        how = f"{how} on {manifest.calibration.tokens:,} tokens"
-    return kind + (f", {how}" if how else "") + (f"; fp8 in layers {ranges(fp8)}" if fp8 and kind == "int4" else "")
+        description += f" on {manifest.calibration.tokens:,} tokens"
+    if fp8 and kind == "int4":
+        description += f"; fp8 in layers {ranges(fp8)}"
+    return description

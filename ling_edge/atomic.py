@@ -1,3 +1,5 @@
+"""Replaces a file in one step, so that no reader and no crash sees half of it."""
+
 import os
 import tempfile
 from collections.abc import Iterator
@@ -7,7 +9,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only once it is whole. Only its owner can read it."""
+    """Yields a file to write, which takes the place of `path` only once it is whole. Only its owner can read it."""
     target = Path(os.path.realpath(path))
     descriptor, name = tempfile.mkstemp(".partial", f"{target.name[:100]}.", target.parent)
     os.close(descriptor)

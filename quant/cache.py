@@ -1,22 +1,25 @@
 """Finds a runnable model for whatever the user named, quantizing it into a cache folder on first use."""
 
-import hashlib
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from rich.filesize import decimal
 
-from ling_edge.cache_folder import cache_root
+from ling_edge.atomic import replacing
+from ling_edge.cache_folder import cache_path, cache_root
 from ling_edge.disk_space import require_space
 from ling_edge.errors import LingEdgeError
-from ling_edge.format.json_file import read_json
-from ling_edge.format.manifest import FORMAT_VERSION, MANIFEST, Manifest
+from ling_edge.format.manifest import MANIFEST, Manifest
 from ling_edge.progress import Notify, Progress
+from ling_edge.quant.output.small_files import SmallFiles
 from ling_edge.quant.recipe import Recipe
-from ling_edge.quant.sources.source import Source, Unreachable, locate
+from ling_edge.quant.sources.checkpoint import is_int4_release
+from ling_edge.quant.sources.source import Source, Unreachable, hub_id, locate
 
+_RECIPE = Recipe()
 _INT4_RELEASES = {  # by hidden size
     1536: "inclusionAI/Ling-3.0-tiny-int4 (5.8 GB)",
     2560: "inclusionAI/Ling-3.0-flash-int4 (77 GB)",
@@ -24,65 +27,106 @@ _INT4_RELEASES = {  # by hidden size
 
 
 def runnable_folder(name: str | Path, device: str | None, notify: Notify, progress: Progress) -> Path:
-    """Without a device, nothing is converted."""
+    """Returns a model folder for a folder or hub id. Without a device, nothing is converted."""
+    on_hub = hub_id(name) is not None
+    last = _last_used(str(name)) if on_hub else None  # its download may be long deleted
     try:
-        source = locate(name)
-        recipe = Recipe()
-    except Unreachable:
-        last = _last_conversion(str(name))  # the download may be long deleted, while its conversion still serves
+        source = locate(name, notify, progress, patient=last is None)
+        if last and source.outage and not source.converted:
+            raise source.outage
+        folder = None if source.converted else _existing_conversion(source)
+    except Unreachable as outage:
         if last is None:
             raise
-        folder, label = last
-        notify(f"The hub cannot be reached, so this is the last conversion made: {label}.")
-        return folder
-    key = repr((source.revision, FORMAT_VERSION, recipe.experts.name, recipe.dense.name, recipe.method))
-    cached = cache_root() / f"{_readable(source.label)}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
-    if (cached / MANIFEST).exists():
-        return cached
-    fingerprint = recipe.fingerprint(source.contents)
-    for path in cache_root().glob(f"{_readable(source.label)}-*/{MANIFEST}"):  # perhaps only the model card is new
-        with suppress(LingEdgeError):
-            if Manifest.read(path.parent).fingerprint == fingerprint:
-                return path.parent
+        notify(f"{outage}\nMeanwhile this is the last conversion made: {Manifest.read(last).source}.")
+        return last
     if source.converted:
-        if size := source.download[1]:
-            notify(f"Downloading {source.label}: {decimal(size)}.")
-        require_space(source.download)
-        return source.fetch(progress)
+        return _download(source, notify, progress)
+    if folder is None:
+        folder = _convert(source, device, notify, progress)
+    if on_hub:
+        _record_use(str(name), folder)
+    return folder
+
+
+def _existing_conversion(source: Source) -> Path | None:
+    """Returns a folder with the source's own small files, if its weights have been converted under any name."""
+    # A model that is converted already starts without the 30 ms that importing filelock takes.
+    from ling_edge.quant.output.reuse import fingerprints, renew_fingerprint, with_small_files
+
+    wanted = fingerprints(source, _RECIPE)
+    for folder, manifest in _conversions():
+        if manifest.fingerprint in wanted:
+            renew_fingerprint(folder, _RECIPE.fingerprint(source.identity))
+            return with_small_files(folder, SmallFiles.fetch(source), source.label, _readable(source.label))
+    return None
+
+
+def _download(source: Source, notify: Notify, progress: Progress) -> Path:
+    folder, size = source.download
+    if size:
+        notify(f"Downloading {source.label}: {decimal(size)} into {folder}.")
+    require_space((folder, size))
+    return source.fetch(progress)
+
+
+def _convert(source: Source, device: str | None, notify: Notify, progress: Progress) -> Path:
     if device is None:
         raise LingEdgeError(f"{source.label} is not quantized yet. Name a folder that `ling-edge quantize` wrote.")
-    notify(_announcement(source, recipe, cached))
+    suffix = _RECIPE.fingerprint(source.identity)[:16]
+    begun = next(cache_root().glob(f"*-{suffix}"), None)  # perhaps under another name
+    out = begun or cache_root() / f"{_readable(source.label)}-{suffix}"
+    notify(_announcement(source, out))
     from ling_edge.quant.convert import quantize  # compiles the rounding kernel
 
-    device = "cpu" if device == "reference" else device  # the twin would take days over the text
-    quantize(source, cached, recipe, progress, device=device, notify=notify)
-    return cached
+    if device == "reference":  # the float32 twin would take days over the text
+        device = "cpu"
+    quantize(source, out, _RECIPE, progress, device=device, notify=notify)
+    return out
 
 
-def _last_conversion(hub_id: str) -> tuple[Path, str] | None:
-    """Its folder, and the label of the revision that it was made from."""
-    prefix = hub_id if "@" in hub_id else f"{hub_id}@"
-    manifests = sorted(cache_root().glob(f"{_readable(hub_id)}-*/{MANIFEST}"), key=os.path.getmtime)
-    for manifest in reversed(manifests):
-        label = str(read_json(manifest).get("source"))
-        if label.startswith(prefix):
-            return manifest.parent, label
-    return None
+def _conversions() -> Iterator[tuple[Path, Manifest]]:
+    """Yields the finished conversions in the cache, newest first."""
+    for path in sorted(cache_root().glob(f"*/{MANIFEST}"), key=os.path.getmtime, reverse=True):
+        try:
+            manifest = Manifest.read(path.parent)
+        except (LingEdgeError, OSError):
+            continue
+        yield path.parent, manifest
+
+
+def _record_use(name: str, folder: Path) -> None:
+    """Notes which folder served a hub id, for the times when the hub cannot say what that id holds."""
+    record = cache_path("hub-ids", name)
+    with suppress(OSError):
+        record.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(record) as partial:
+            partial.write_bytes(os.fsencode(folder.relative_to(cache_root())))
+
+
+def _last_used(name: str) -> Path | None:
+    """Returns the folder that last served a hub id, or else the newest conversion that was made from it."""
+    with suppress(OSError, ValueError):
+        folder = cache_root() / os.fsdecode(cache_path("hub-ids", name).read_bytes())
+        if (folder / MANIFEST).is_file():
+            return folder
+    prefix = name if "@" in name else f"{name}@"
+    return next((folder for folder, manifest in _conversions() if str(manifest.source).startswith(prefix)), None)
 
 
 def _readable(label: str) -> str:
     return re.sub(r"[^\w.-]", "-", label.partition("@")[0])
 
 
-def _announcement(source: Source, recipe: Recipe, cached: Path) -> str:
+def _announcement(source: Source, out: Path) -> str:
     architecture = source.architecture
     hub_cache, size = source.download
-    download = f"a download of {decimal(size)} into {hub_cache.parents[1]}" if size else "no download"
+    download = f"a download of {decimal(size)} into {hub_cache}" if size else "no download"
     text = (
         f"{source.label} will be quantized once. That needs {download}, and "
-        f"{decimal(recipe.weight_bytes(architecture))} of disk in {cached} (LING_EDGE_CACHE moves it)."
+        f"{decimal(_RECIPE.weight_bytes(architecture))} of disk in {out} (LING_EDGE_CACHE moves it)."
     )
-    if source.is_int4:
+    if is_int4_release(source.config):
         return text
     text += " Calibration takes minutes to hours; `ling-edge quantize --method fast` is quicker and less accurate."
     smaller = _INT4_RELEASES.get(architecture.hidden, " or ".join(_INT4_RELEASES.values()))

@@ -17,6 +17,8 @@ Method = Literal["calibrated", "fast", "quanto"]
 
 @dataclass(frozen=True)
 class Recipe:
+    """The options of a conversion, from which the scheme of every tensor follows."""
+
     experts: Scheme = INT4  # or FP8. Which int4 it is follows from the rest.
     dense: Scheme = INT8
     method: Method = "calibrated"
@@ -35,9 +37,14 @@ class Recipe:
         if self.max_bytes is not None and self.experts is FP8:
             raise LingEdgeError("--max-size chooses between fp8 and int4 for each layer. Drop --experts fp8.")
         if self.calibration and not (self.calibrates or self.upgrades):
-            cause = "int4 release keeps its own codes" if self.from_int4 else f"{self.method} method reads no text"
-            cause = "fp8 experts need no text" if self.experts is FP8 else f"the {cause}"
-            raise LingEdgeError(f"--calibration would have no effect, since {cause}. Drop it.")
+            raise LingEdgeError(f"--calibration would have no effect, since {self._why_no_text()}. Drop it.")
+
+    def _why_no_text(self) -> str:
+        if self.experts is FP8:
+            return "fp8 experts need no text"
+        if self.from_int4:
+            return "the int4 release keeps its own codes"
+        return f"the {self.method} method reads no text"
 
     @property
     def rounding(self) -> Method | None:
@@ -54,8 +61,11 @@ class Recipe:
         return self.max_bytes is not None and not self.from_int4
 
     def fingerprint(self, source: str) -> str:
-        """The same for every command that would write the same model from a source of those contents."""
-        text = self.calibration and (self.calibration.name, self.calibration.is_file() and checksum(self.calibration))
+        """Returns a digest of these options and a source's identity. It names a conversion wherever that is kept."""
+        text = None
+        if self.calibration:
+            contents = checksum(self.calibration) if self.calibration.is_file() else False
+            text = self.calibration.name, contents
         asked = FORMAT_VERSION, self.experts.name, self.dense.name, self.method, self.portable, self.max_bytes, text
         return hashlib.sha256(repr((source, asked)).encode()).hexdigest()
 
@@ -64,10 +74,14 @@ class Recipe:
             return {Kind.DENSE: self.dense, Kind.EXACT: BF16}.get(stored.kind)
         if self.experts is FP8 or stored.layer in self.fp8_layers:
             return FP8
-        return INT4 if self.portable or self.from_int4 else SHIFTED if self.method == "quanto" else ROTATED
+        if self.portable or self.from_int4:
+            return INT4
+        return SHIFTED if self.method == "quanto" else ROTATED
 
     def schemes(self, architecture: Architecture) -> dict[str, Scheme]:
-        return {stored.name: scheme for stored in stored_tensors(architecture) if (scheme := self.scheme(stored))}
+        """Returns the scheme of every packed tensor, by name."""
+        schemes = {stored.name: self.scheme(stored) for stored in stored_tensors(architecture)}
+        return {name: scheme for name, scheme in schemes.items() if scheme}
 
     def weight_bytes(self, architecture: Architecture) -> int:
         return sum(stored.size(self.scheme(stored)) for stored in stored_tensors(architecture))

@@ -38,8 +38,9 @@ def affordable_layers(recipe: Recipe, architecture: Architecture, other_bytes: i
         )
     if not (recipe.upgrades and layers):
         return 0
-    each = replace(recipe, fp8_layers=frozenset(layers[:1])).weight_bytes(architecture) + other_bytes - least
-    return min((recipe.max_bytes - least) // each, len(layers))
+    one_upgraded = replace(recipe, fp8_layers=frozenset(layers[:1]))
+    upgrade_bytes = one_upgraded.weight_bytes(architecture) - recipe.weight_bytes(architecture)
+    return min((recipe.max_bytes - least) // upgrade_bytes, len(layers))
 
 
 def moe_layers(architecture: Architecture) -> list[int]:
@@ -49,7 +50,7 @@ def moe_layers(architecture: Architecture) -> list[int]:
 def choose_layers(
     packer: Packer, backend: Backend, sequences: list[list[int]], count: int, progress: Progress
 ) -> frozenset[int]:
-    """MTP layers come last, since their error changes no prediction."""
+    """Returns the `count` layers that gain most from fp8. MTP layers come last, since they change no prediction."""
     architecture = packer.checkpoint.architecture
     layers = moe_layers(architecture)
     if 0 < count < len(layers) - architecture.mtp_layers:
@@ -59,7 +60,10 @@ def choose_layers(
 
 
 def layer_harms(packer: Packer, backend: Backend, sequences: list[list[int]], progress: Progress) -> dict[int, float]:
-    """The KL that each layer's magnified int4 error causes. Each has a copy of the text, and all pass in one sweep."""
+    """Returns the KL divergence that each layer's magnified int4 error causes.
+
+    Each layer has its own copy of the text's hidden states, and all the copies pass through the model in one sweep.
+    """
     architecture = packer.checkpoint.architecture
     fp8 = replace(packer, recipe=Recipe(FP8, packer.recipe.dense))
     base = HiddenStates.embed(packer.checkpoint, sequences)

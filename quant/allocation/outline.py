@@ -8,22 +8,26 @@ from ling_edge.format.manifest import MANIFEST, Manifest
 from ling_edge.format.schemes import INT4, Scheme
 from ling_edge.format.weights import Weights
 from ling_edge.quant.recipe import Recipe
-from ling_edge.quant.sources.checkpoint import read_config, source_architecture
-from ling_edge.quant.sources.source import is_int4_release, locate
+from ling_edge.quant.sources.checkpoint import is_int4_release, read_config, source_architecture
+from ling_edge.quant.sources.gguf import refuse_gguf
+from ling_edge.quant.sources.source import locate
 
 
 def outline(name: str, experts: Scheme | None = None) -> tuple[str, Weights]:
-    """A label, and weights with no tensors. `name` is a model, a checkpoint or just its config."""
+    """Returns a label, and weights with no tensors. `name` is a model, a checkpoint or just its config."""
     path = Path(name).expanduser()
+    refuse_gguf(path)
+    manifest = None
     if path.is_file() or (path.suffix == ".json" and not path.exists()):
         label = path.name
         config = read_config(path)
-        manifest = None
     else:
         source = locate(name)
         label = source.label
-        config = read_config(source.folder / "config.json")
-        manifest = Manifest.read(source.fetch_file(MANIFEST).parent) if source.converted else None
+        config = source.config
+        if source.converted:
+            source.fetch_file(MANIFEST)
+            manifest = Manifest.read(source.folder)
     architecture = source_architecture(config)
     if manifest is None:
         recipe = Recipe(experts or INT4, from_int4=is_int4_release(config))

@@ -38,12 +38,14 @@ def awaits_report(out: Path, manifest: Manifest) -> bool:
 def _card(out: Path, manifest: Manifest, report: Report | None) -> bytes:
     # A source is named by its hub id and revision, or by its folder's last name, which holds no slash.
     on_hub = re.fullmatch(r"([\w.-]+/[\w.-]+)@\w+", manifest.source)
+    repository = on_hub[1] if on_hub else None
+    codes = sorted({scheme.code for scheme in manifest.expert_schemes.values()})
     metadata = ModelCardData(
-        base_model=on_hub[1] if on_hub else None,
+        base_model=repository,
         base_model_relation="quantized" if on_hub else None,
         library_name="ling-edge",
         pipeline_tag="text-generation",
-        tags=["ling-edge", "quantized", *sorted({scheme.code for scheme in manifest.expert_schemes.values()})],
+        tags=["ling-edge", "quantized", *codes],
     )
     facts = [("Source", f"{manifest.source} ({manifest.release})"), ("Size", decimal(weight_bytes(out)))]
     if manifest.method:
@@ -52,27 +54,31 @@ def _card(out: Path, manifest: Manifest, report: Report | None) -> bytes:
         facts.append(("Calibration", f"{report_tables.text_name(calibration.text)}, {calibration.tokens:,} tokens"))
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {_escaped(manifest.source.partition('@')[0] if on_hub else manifest.source)}, quantized by ling-edge",
+        f"# {_escaped(repository or manifest.source)}, quantized by ling-edge",
         _bullets(facts),
         _markdown(_schemes(manifest)),
         "## Accuracy",
-        *(_accuracy(report) if report else ["It has not been measured. `ling-edge eval`, below, does that."]),
+        *_accuracy(report),
         _RUNNING.format(source=manifest.source if on_hub else "SOURCE"),
     ]
     return ("\n\n".join(sections) + "\n").encode(errors="replace")
 
 
-def _accuracy(report: Report) -> list[str]:
+def _accuracy(report: Report | None) -> list[str]:
+    if report is None:
+        return ["It has not been measured. `ling-edge eval`, below, does that."]
     tables = [report_tables.summary(report), *report_tables.by_domain(report)[:1]]
     model = report.models[0]
-    return [
+    paragraphs = [
         f"Its predictions of the next token, on the {model.device} backend, against those of transformers on the "
         "source's weights in float32.",
         _bullets([row for row in report_tables.facts(report) if row[0] in ("Reference", "Text")]),
         *(_markdown(table._replace(columns=["This model", *table.columns[1:]])) for table in tables),
         report_tables.legend(report),
-        *([_escaped(report_tables.coverage(model.calibration))] if model.calibration else []),
     ]
+    if model.calibration:
+        paragraphs.append(_escaped(report_tables.coverage(model.calibration)))
+    return paragraphs
 
 
 def _schemes(manifest: Manifest) -> Table:
@@ -81,7 +87,8 @@ def _schemes(manifest: Manifest) -> Table:
     for layer, scheme in manifest.expert_schemes.items():
         layers[scheme.name].append(layer)
     for name, scheme in manifest.schemes.items():
-        if (kind := name.rpartition(".")[2]) != "experts":
+        kind = name.rpartition(".")[2]
+        if kind != "experts":
             others[scheme.name].add(kind)
     rows = [(scheme, f"routed experts of layers {report_tables.ranges(found)}") for scheme, found in layers.items()]
     rows += [(scheme, ", ".join(sorted(names))) for scheme, names in others.items()]
@@ -98,8 +105,9 @@ def _markdown(table: Table) -> str:
 
     lines = [line([table.title, *table.columns]), "|---" * (len(table.columns) + 1) + "|"]
     for label, cells in table.rows:
-        indented = "\N{EM SPACE}" * label.startswith(" ") + label.strip()  # Markdown drops plain spaces
-        lines.append(line([indented, *(f"{c.value} ({c.interval})" if c.interval else c.value for c in cells)]))
+        indent = "\N{EM SPACE}" if label.startswith(" ") else ""  # Markdown drops plain spaces
+        values = [f"{cell.value} ({cell.interval})" if cell.interval else cell.value for cell in cells]
+        lines.append(line([indent + label.strip(), *values]))
     return "\n".join(lines)
 
 

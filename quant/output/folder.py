@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ling_edge.chat.files import CHAT_FILES
+from ling_edge.disk_space import explain_full_disk
 from ling_edge.errors import LingEdgeError, Setback
 from ling_edge.format.manifest import MANIFEST
 
@@ -21,14 +22,14 @@ _LOCK = "ling-edge.lock"
 
 @dataclass(frozen=True)
 class Contents:
-    """The files of one kind of folder."""
+    """Describes the files that one kind of folder holds."""
 
     seal: str  # nothing loads without it, so it appears last
     weights: str  # a pattern for the names of the weight files, and of those that are there only meanwhile
 
     @property
     def mark(self) -> str:
-        """The seal's name until then. Its presence marks the other files as ours to overwrite."""
+        """The seal's name while the folder is unfinished. Its presence marks the other files as ours to overwrite."""
         return f"{self.seal}.unfinished"
 
     def includes(self, name: str) -> bool:
@@ -39,7 +40,7 @@ MODEL = Contents(MANIFEST, rf"(ends|layer-\d+)\.safetensors|{JOURNAL}(\.\w+\.par
 
 
 def leftovers(out: Path, contents: Contents) -> list[Path]:
-    """What an interrupted run left in `out`. A folder that holds anything else is refused."""
+    """Returns what an interrupted run left in `out`. A folder that holds anything else is refused."""
     if not out.exists():
         return []
     if not out.is_dir():
@@ -61,12 +62,13 @@ def copy_chat_files(source: Path, out: Path) -> None:
 
 @contextmanager
 def writing(out: Path, contents: Contents) -> Iterator[Callable[[str], object]]:
-    """The body writes the other files, and gives the seal's text, which appears if it succeeds.
+    """Locks `out` while the body fills it, and yields a function that takes the text of the seal.
 
-    If it fails all goes, unless there is a journal and either an earlier run began it or a later one could succeed.
+    The seal appears only if the body succeeds. If it fails, its files are removed, unless there is a journal and
+    either an earlier run began it or a later one could succeed.
     """
     leftovers(out, contents)
-    with _locked(out):
+    with explain_full_disk(out), locked(out):
         resumed = out / JOURNAL in leftovers(out, contents)
         try:
             (out / contents.mark).touch()
@@ -82,8 +84,8 @@ def writing(out: Path, contents: Contents) -> Iterator[Callable[[str], object]]:
 
 
 @contextmanager
-def _locked(out: Path) -> Iterator[None]:
-    """Makes the folder, and removes it again if it was new and stays empty."""
+def locked(out: Path) -> Iterator[None]:
+    """Keeps other runs out of the folder. It makes the folder, and removes it again if it was new and stays empty."""
     created = not out.exists()
     out.mkdir(parents=True, exist_ok=True)
     try:
@@ -109,7 +111,11 @@ def clear_lock(out: Path) -> None:
 
 
 def remove_leftovers(out: Path, contents: Contents, kept: Collection[str] = ()) -> None:
-    """While `writing`."""
+    """Removes the files of an earlier run, other than those in `kept`. Call it only while `writing`."""
     for path in out.iterdir():
-        if contents.includes(path.name) and path.name not in (contents.mark, *kept):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if not contents.includes(path.name) or path.name == contents.mark or path.name in kept:
+            continue
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -1,8 +1,7 @@
 """How far a conversion has got. It is replaced whole after each file, so a run that is stopped can go on from there."""
 
 import json
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -12,6 +11,7 @@ from ling_edge.atomic import replacing
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.integrity import checksum
 from ling_edge.quant.output.folder import JOURNAL
+from ling_edge.quant.output.reuse import fingerprints
 from ling_edge.quant.output.writer import LazyTensor, write_safetensors
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.sources.source import Source
@@ -19,35 +19,51 @@ from ling_edge.quant.sources.source import Source
 
 @dataclass
 class Journal:
-    options: str  # the recipe's fingerprint
-    sources: list[str]  # with the source's contents, and with its revision, which is all that is known offline
+    """The record of an unfinished conversion. Its file also holds the hidden states after the last finished layer."""
+
+    options: str  # the recipe's fingerprint, without a source
+    sources: list[str] = field(default_factory=list)  # its fingerprints with the source, the manifest's one first
     checksums: dict[str, str] = field(default_factory=dict)  # of the finished files
-    routed: dict[str, list[int]] = field(default_factory=dict)
+    routed: dict[str, list[int]] = field(default_factory=dict)  # the tokens that reached each expert, by tensor
     fp8_layers: list[int] | None = None
-    tensors: list[str] = field(default_factory=list)  # the text on its way through the layers
+    sequences: list[list[int]] | None = None  # the tokens of the calibration text
+    reference: str | None = None  # the digest of the small files, if the reference has run alongside
+    tensors: list[str] = field(default_factory=list)  # the names of the hidden states
 
     @classmethod
     def read(cls, out: Path, source: Source, recipe: Recipe) -> "Journal":
-        """An empty one, unless the same command wrote it from the same source and its files are whole."""
-        empty = cls(recipe.fingerprint(""), [recipe.fingerprint(each) for each in (source.contents, source.revision)])
-        with suppress(OSError, SafetensorError, ValueError, KeyError, TypeError):
+        """Returns an empty one, unless the same command wrote it from the same weights and its files are whole."""
+        empty = cls(recipe.fingerprint(""))
+        try:
             with safe_open(out / JOURNAL, "pt") as file:
                 found = cls(**json.loads(file.metadata()["journal"]))
-            if found.options != empty.options:
-                raise LingEdgeError(f"{out} holds half a model with other options. Give those again, or delete it.")
-            same = set(found.sources) & set(empty.sources)
-            if same and all(checksum(out / name) == expected for name, expected in found.checksums.items()):
-                return found
-        return empty
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError):
+            return empty
+        if found.options != empty.options:
+            raise LingEdgeError(f"{out} holds half a model with other options. Give those again, or delete it.")
+        if fingerprints(source, recipe).isdisjoint(found.sources):
+            return empty
+        for name, expected in found.checksums.items():
+            if not (out / name).is_file() or checksum(out / name) != expected:
+                return empty
+        return found
 
     def restore(self, out: Path, tensors: dict[str, Tensor]) -> None:
-        if self.checksums:
-            with safe_open(out / JOURNAL, "pt", backend="pread") as file:
-                for name, tensor in tensors.items():
-                    tensor.copy_(file.get_tensor(name))
+        """Fills `tensors` with the values that they had after the last finished file."""
+        if not self.checksums:
+            return
+        with safe_open(out / JOURNAL, "pt", backend="pread") as file:
+            for name, tensor in tensors.items():
+                saved = file.get_tensor(name) if name in self.tensors else None
+                if saved is None or saved.shape != tensor.shape:
+                    raise LingEdgeError(f"{out} was begun by another version of ling-edge. Use that, or delete it.")
+                tensor.copy_(saved)
 
     def write(self, out: Path, tensors: dict[str, Tensor]) -> None:
         self.tensors = list(tensors)
-        lazy = [LazyTensor(name, t.dtype, tuple(t.shape), map(Tensor.cpu, [t])) for name, t in tensors.items()]
+        lazy = [
+            LazyTensor(name, tensor.dtype, tuple(tensor.shape), map(Tensor.cpu, [tensor]))
+            for name, tensor in tensors.items()
+        ]
         with replacing(out / JOURNAL) as partial:
-            write_safetensors(partial, lazy, {"journal": json.dumps(asdict(self))})
+            write_safetensors(partial, lazy, {"journal": json.dumps(vars(self))})

@@ -26,6 +26,8 @@ _DTYPE_NAMES = {
 
 
 class LazyTensor(NamedTuple):
+    """A tensor to be written, whose bytes are produced only as the writer reaches them."""
+
     name: str
     dtype: torch.dtype
     shape: Shape
@@ -37,7 +39,7 @@ class LazyTensor(NamedTuple):
 
 
 def write_safetensors(path: Path, tensors: list[LazyTensor], metadata: dict[str, str] | None = None) -> str:
-    """Returns its checksum."""
+    """Writes the file through to the disk, and returns its checksum."""
     # The format allows no gaps, so those whose sizes are the roundest go first and keep their successors aligned.
     tensors = sorted(tensors, key=lambda tensor: -math.gcd(tensor.size, PAGE))
     entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
@@ -57,7 +59,9 @@ def write_safetensors(path: Path, tensors: list[LazyTensor], metadata: dict[str,
 
         write(len(header).to_bytes(8, "little") + header)
         for tensor in tensors:
-            written = sum(write(piece.contiguous().view(torch.uint8).numpy().data) for piece in tensor.pieces)
+            written = 0
+            for piece in tensor.pieces:
+                written += write(piece.contiguous().view(torch.uint8).numpy().data)
             assert written == tensor.size, tensor.name
         file.flush()
         os.fsync(file.fileno())

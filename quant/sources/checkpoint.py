@@ -26,13 +26,15 @@ _FP4_REFUSAL = "This is the fp4 (MXFP4) release, which ling-edge does not read. 
 
 
 class Codes(NamedTuple):
+    """A matrix as a quantized release stores it."""
+
     scheme: Scheme
     codes: Tensor
     scales: Tensor
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Of a vision-language relative, its text tower's: for text, its three axes of positions are all the same."""
+    """Returns the config, or a vision-language model's text tower's. For text, its three axes of positions agree."""
     config = read_json(path)
     if config.get("model_type") != "bailing_moe_v3_vl" or not isinstance(config.get("text_config"), dict):
         return config
@@ -51,31 +53,42 @@ def source_architecture(config: dict[str, Any]) -> Architecture:
     return architecture
 
 
+def is_int4_release(config: dict[str, Any]) -> bool:
+    """The config decides, so that this is known before any download. `Checkpoint` holds the tensors to it."""
+    return "compressed-tensors" in str(config.get("quantization_config"))
+
+
+def already_converted(name: Path | str) -> LingEdgeError:
+    return LingEdgeError(f"{name} is already a ling-edge model. Give the checkpoint that it was made from.")
+
+
 class Checkpoint:
+    """A release's weights, which it reads by name and checks against the release's config."""
+
     def __init__(self, folder: Path, streamed: Shards | None = None) -> None:
-        """With a window, shards come and go, so each tensor is checked only when it is read."""
+        """With `streamed`, shards come and go, so each tensor is checked only when it is read."""
         if (folder / MANIFEST).exists():
-            raise LingEdgeError(f"{folder} is already a ling-edge model. Give the checkpoint that it was made from.")
+            raise already_converted(folder)
         self.folder = folder
         self.config = read_config(folder / "config.json")
         self.architecture = source_architecture(self.config)
         self._shards = streamed or Shards(folder)
         self.streams_shards = streamed is not None
-        if not any(name.startswith(f"model.layers.{self.architecture.layers}.") for name in self._shards.files):
+        names = self._shards.files
+        if not any(name.startswith(f"model.layers.{self.architecture.layers}.") for name in names):
             self.architecture = replace(self.architecture, mtp_layers=0)  # transformers drops them when it saves
-        beyond = f"model.layers.{self.architecture.layers + self.architecture.mtp_layers}.input_layernorm.weight"
-        if beyond in self._shards.files and beyond.replace("input_layernorm", "enorm") not in self._shards.files:
+        beyond = f"model.layers.{self.architecture.layers + self.architecture.mtp_layers}"
+        if f"{beyond}.input_layernorm.weight" in names and f"{beyond}.enorm.weight" not in names:
             raise LingEdgeError(f"{folder} holds more layers than its config.json names. Use the release's own config.")
         self.shapes = published_shapes(self.architecture)
         self._schemes: dict[str, Scheme | None] = {}
-        for name in () if streamed else self.shapes:
-            self._scheme(name)
-        suffixes = {"int4": "_packed", "fp8": "_scale_inv"}
-        held = (kind for kind, end in suffixes.items() if any(name + end in self._shards.files for name in self.shapes))
-        self.release = next(held, "bf16")
+        if not self.streams_shards:
+            for name in self.shapes:
+                self._scheme(name)
+        self.release = self._release()
 
     def codes(self, name: str, scheme: Scheme) -> Codes | None:
-        """The release's own codes and scales, if it holds this matrix in `scheme`."""
+        """Returns the release's own codes and scales, if it holds this matrix in `scheme`."""
         if self._scheme(name) is not scheme:
             return None
         stored = self._spelling(name)
@@ -92,10 +105,25 @@ class Checkpoint:
         return Codes(scheme, codes, scales.float().repeat_interleave(_FP8_BLOCK, dim=0)[:rows])
 
     def weights(self, name: str) -> Tensor:
-        """In the precision of the release, or in float32 where that is quantized."""
+        """Returns a tensor in the precision of the release, or in float32 where that is quantized."""
         scheme = self._scheme(name)
-        codes = scheme and self.codes(name, scheme)
-        return dequantize(*codes) if codes else self._read_finite(self._spelling(name)).view(self.shapes[name])
+        if scheme and (codes := self.codes(name, scheme)):
+            return dequantize(*codes)
+        return self._read_finite(self._spelling(name)).view(self.shapes[name])
+
+    def _release(self) -> str:
+        is_int4 = is_int4_release(self.config)
+        if is_int4 != self._has_siblings("_packed"):
+            raise LingEdgeError(
+                f"The weights in {self.folder} and the quantization_config in its config.json disagree on whether it "
+                "is an int4 release. Use the config and weights of one official release."
+            )
+        if is_int4:
+            return "int4"
+        return "fp8" if self._has_siblings("_scale_inv") else "bf16"
+
+    def _has_siblings(self, suffix: str) -> bool:
+        return any(name + suffix in self._shards.files for name in self.shapes)
 
     def _scheme(self, name: str) -> Scheme | None:
         if name not in self._schemes:

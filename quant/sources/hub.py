@@ -1,159 +1,236 @@
 """Checkpoints on the Hugging Face hub, kept in its client's cache."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import codecs
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
-from httpx2 import HTTPError
-from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RemoteEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
+from huggingface_hub import HfApi, ModelInfo, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import tqdm
 
-from ling_edge.errors import LingEdgeError, Setback
+from ling_edge.disk_space import explain_full_disk
+from ling_edge.errors import LingEdgeError
+from ling_edge.format.integrity import remembered_checksums
 from ling_edge.format.manifest import MANIFEST
-from ling_edge.progress import Progress, no_progress
-from ling_edge.quant.sources.shards import INDEX, listed_tensors
+from ling_edge.progress import Notify, Progress
+from ling_edge.quant.sources.gguf import refuse_gguf_repository
+from ling_edge.quant.sources.hub_failures import DOWNLOADING, FIRST_CONTACT, NO_RETRIES, NotTheHub, Patience, request
+from ling_edge.quant.sources.shards import missing_shard
 from ling_edge.quant.sources.source import Source, Unreachable, is_needed
 
 _LISTING_SECONDS = 15
+_STAGE = "Downloading"
+_PAGE_OPENINGS = (b"<!doctype html", b"<html", b"<head", b"<script", b"<meta", b"<?xml")
 
 
 class HubSource(Source):
-    def __init__(self, repository: str, revision: str | None) -> None:
+    """One commit of a hub repository. If the hub cannot be reached, it is the last one that was downloaded."""
+
+    def __init__(
+        self, repository: str, revision: str | None, notify: Notify, progress: Progress, patient: bool
+    ) -> None:
         self._repository = repository
         self._asked_for = revision
-        self._files: list[RepoSibling] = []
+        self._notify = notify
+        self._progress = progress
+        self._files: dict[str, RepoSibling] = {}  # those that are needed, by name; none when offline
+        self._in_shared_store: dict[str, bool] = {}
         try:
-            with self._explained():
-                listing = HfApi().model_info(
-                    repository, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS
-                )
-                self._files = [file for file in listing.siblings or [] if is_needed(file.rfilename)]
-                config = hf_hub_download(repository, "config.json", revision=listing.sha, tqdm_class=_silent_bar())
-        except Unreachable:
-            cached = try_to_load_from_cache(repository, "config.json", revision=revision)
-            if not isinstance(cached, str) or not any(Path(cached).parent.glob("*.safetensors")):
+            self._open(FIRST_CONTACT if patient else NO_RETRIES)
+        except Unreachable as outage:
+            config = try_to_load_from_cache(repository, "config.json", revision=revision)
+            if not isinstance(config, str) or not any(Path(config).parent.glob("*.safetensors")):
                 raise
-            config = cached
-            self._files = []
-        self.folder = Path(config).parent  # the client names it after the commit
-        self.label = f"{repository}@{self.revision}"
+            self.outage = outage
+            self.folder = Path(config).parent
+            self._commit = self.folder.name
+            self._files = {}
+        self.label = f"{repository}@{self._commit}"
+
+    def _open(self, patience: Patience) -> None:
+        listing = request(self._list, self._repository, patience, self._notify)
+        files = {file.rfilename: file for file in listing.siblings or []}
+        refuse_gguf_repository(self._repository, files)
+        if "config.json" not in files:
+            raise LingEdgeError(f"{self._repository} has no config.json. Give a release of Ling 3.0 in safetensors.")
+        self._commit = str(listing.sha)
+        self._files = {name: file for name, file in files.items() if is_needed(name)}
+        self.folder = self._download("config.json", patience=patience).parent
+
+    def _list(self) -> ModelInfo:
+        try:
+            listing = HfApi().model_info(
+                self._repository, revision=self._asked_for, files_metadata=True, timeout=_LISTING_SECONDS
+            )
+        except (JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+            raise NotTheHub from None
+        if not listing.sha:
+            raise NotTheHub
+        return listing
 
     @property
-    def revision(self) -> str:
-        return self.folder.name
+    def stamp(self) -> str:
+        return repr(sorted((name, _content_id(file)) for name, file in self._files.items()) or self._commit)
 
     @property
     def converted(self) -> bool:
-        return any(file.rfilename == MANIFEST for file in self._files) or (self.folder / MANIFEST).exists()
+        return MANIFEST in self._files or (self.folder / MANIFEST).exists()
 
     @property
     def download(self) -> tuple[Path, int]:
-        return self.folder, sum(file.size or 0 for file in self._files if not self._is_held(file))
-
-    @property
-    def contents(self) -> str:
-        return repr(sorted((file.rfilename, _content_id(file)) for file in self._files) or self.revision)
+        names = [*self._small_files, *self._shards]
+        return _cache_folder(), sum(self._missing(names).values())
 
     @property
     def missing_shards(self) -> dict[str, int]:
-        return {file.rfilename: file.size or 0 for file in self._shards if not self._is_held(file)}
-
-    @property
-    def _shards(self) -> list[RepoSibling]:
-        return [file for file in self._files if file.rfilename.endswith(".safetensors")]
+        return self._missing(self._shards)
 
     def fetch(self, progress: Progress, weights: bool = True) -> Path:
-        if not self._files:
+        if self.outage:
             return self.folder
-        shards = self._shards
-        self._download([file for file in self._files if file not in shards], no_progress)
-        if (self.folder / INDEX).exists():
-            listed = set(listed_tensors(self.folder).values())
-            shards = [file for file in shards if file.rfilename in listed]
-        self._download([file for file in shards if weights or self._is_held(file)], progress)
+        for name in self._small_files:
+            self._download(name)
+        skipped = {} if weights else self.missing_shards
+        self._download_shards([name for name in self._shards if name not in skipped], progress)
         if weights:
-            with suppress(HTTPError, OSError):  # only now does the cache's branch move to this commit, for offline use
-                hf_hub_download(self._repository, "config.json", revision=self._asked_for, tqdm_class=_silent_bar())
+            # The cache's branch, which offline use follows, moves to this commit only once all of it is there.
+            bar = _silent_bar()
+            move = partial(hf_hub_download, self._repository, "config.json", revision=self._asked_for, tqdm_class=bar)
+            with suppress(LingEdgeError, OSError):
+                request(move, self._repository, NO_RETRIES, self._notify)
         return self.folder
 
-    def fetch_shard(self, name: str, folder: Path, progress: Progress) -> None:
-        self._download([file for file in self._files if file.rfilename == name], progress, folder)
-
-    def _download(self, files: list[RepoSibling], progress: Progress, folder: Path | None = None) -> None:
-        done, total = 0, sum(file.size or 0 for file in files if not self._is_held(file))
-
-        def count(size: int) -> None:
-            nonlocal done
-            done += size
-            progress("Downloading", done, total)
-
-        with self._explained():
-            # One by one on this thread: Ctrl-C does not reach the workers of snapshot_download.
-            for name in (file.rfilename for file in files if not (self.folder / file.rfilename).exists()):
-                bar = _silent_bar(count)
-                hf_hub_download(self._repository, name, revision=self.revision, local_dir=folder, tqdm_class=bar)
-        progress("Downloading", total, total)
-
     def fetch_file(self, name: str) -> Path:
-        if not (self.folder / name).exists():
-            with self._explained():
-                hf_hub_download(self._repository, name, revision=self.revision, tqdm_class=_silent_bar())
-        return self.folder / name
+        return self._download(name) if name in self._files else self.folder / name
 
-    def _is_held(self, file: RepoSibling) -> bool:
-        """Under this commit, or by content under an earlier one."""
-        blob = self.folder.parents[1] / "blobs" / _content_id(file)
-        return (self.folder / file.rfilename).exists() or blob.exists()
+    def fetch_shard(self, name: str, folder: Path, progress: Progress) -> None:
+        self._download_shards([name], progress, folder)
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        name = self._repository
-        try:
-            yield
-        except GatedRepoError:
-            raise Setback(f"{name} is gated. Ask for access on its hub page, then run `hf auth login`.") from None
-        except (RepositoryNotFoundError, HFValidationError):
-            raise Setback(
-                f"{name} is neither a folder nor a hub repository that you can read. Check the spelling; "
-                "for a private one, run `hf auth login`."
-            ) from None
-        except RevisionNotFoundError:
-            raise LingEdgeError(f"{name} has no such revision. Check what follows the @.") from None
-        except RemoteEntryNotFoundError:
-            raise LingEdgeError(f"{name} has no config.json. Use a safetensors release, not a GGUF one.") from None
-        except (HTTPError, LocalEntryNotFoundError, ConnectionError) as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise Unreachable(
-                f"Fetching {name} from the hub failed ({cause}). Check your connection and try again: finished files "
-                "are kept. If you meant a folder, there is none of that name."
-            ) from None
+    @property
+    def _small_files(self) -> list[str]:
+        return [name for name in self._files if not name.endswith(".safetensors")]
+
+    @cached_property
+    def _shards(self) -> list[str]:
+        """The weight files that are read. A repository may hold others, such as a second copy in one piece."""
+        if self.converted or self.outage:
+            return [name for name in self._files if name.endswith(".safetensors")]
+        listed = sorted(set(self._tensor_files().values()))
+        for name in listed:
+            if name not in self._files:
+                raise missing_shard(self.label, name)
+        return listed
+
+    def _content_ids(self, shards: list[str]) -> dict[str, str]:
+        if self.outage:
+            if not all((self.folder / name).exists() for name in shards):
+                raise self.outage
+            return {name: self._cached_content_id(self.folder / name) for name in shards}
+        return {name: _content_id(self._files[name]) for name in self._shards}
+
+    def _cached_content_id(self, path: Path) -> str:
+        if path.is_symlink():  # the client names a blob after its contents
+            return path.readlink().name
+        return remembered_checksums([path], self._progress)[path]
+
+    def _missing(self, names: list[str]) -> dict[str, int]:
+        return {name: self._files[name].size or 0 for name in names if not self._is_cached(name)}
+
+    def _is_cached(self, name: str) -> bool:
+        """Whether its bytes are on disk: for this commit, for another one, or for another repository."""
+        blob = self.folder.parents[1] / "blobs" / _content_id(self._files[name])
+        return (self.folder / name).exists() or blob.exists() or self._is_in_shared_store(name)
+
+    def _is_in_shared_store(self, name: str) -> bool:
+        """The store goes by Xet's hashes, which the listing lacks, so the client has to ask the hub for each file."""
+        if not self._files[name].lfs or not (_cache_folder() / "blobs").is_dir():
+            return False
+
+        def ask() -> bool:
+            return hf_hub_download(self._repository, name, revision=self._commit, dry_run=True).is_cached
+
+        if name not in self._in_shared_store:
+            self._in_shared_store[name] = request(ask, self._repository, DOWNLOADING, self._notify)
+        return self._in_shared_store[name]
+
+    def _download_shards(self, names: list[str], progress: Progress, folder: Path | None = None) -> None:
+        """One by one on this thread, since Ctrl-C does not reach the workers of snapshot_download."""
+        sizes = self._missing(names)
+        total = sum(sizes.values())
+        finished = 0
+
+        def report(received: int) -> None:
+            progress(_STAGE, finished + received, total)
+
+        for name in names:
+            self._download(name, folder, report)
+            finished += sizes.get(name, 0)
+        progress(_STAGE, total, total)
+
+    def _download(
+        self,
+        name: str,
+        folder: Path | None = None,
+        report: Callable[[int], None] | None = None,
+        patience: Patience = DOWNLOADING,
+    ) -> Path:
+        """Returns the file's path in `folder`, or else in the cache. One that is there already costs no request."""
+
+        def attempt() -> Path:
+            bar = _silent_bar(report)
+            path = Path(
+                hf_hub_download(self._repository, name, revision=self._commit, local_dir=folder, tqdm_class=bar)
+            )
+            if _is_web_page(path):
+                _evict(path)
+                raise NotTheHub
+            return path
+
+        cached = try_to_load_from_cache(self._repository, name, revision=self._commit)
+        if isinstance(cached, str) and _is_web_page(Path(cached)):  # any program that shares the cache may leave one
+            _evict(Path(cached))
+        with explain_full_disk(folder or _cache_folder()):
+            return request(attempt, self._repository, patience, self._notify)
+
+
+def _cache_folder() -> Path:
+    """The client keeps Xet's files in `blobs` directly under this folder, and others in their repository's folder."""
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve()
 
 
 def _content_id(file: RepoSibling) -> str:
+    """For a file in large-file storage, as all shards are, this is the SHA-256 of its bytes."""
     return str(file.lfs.sha256 if file.lfs else file.blob_id)
 
 
-def _silent_bar(count: Callable[[int], None] = lambda size: None) -> type[tqdm]:
-    """The client's own bars cover one file each, and show no time left."""
+def _is_web_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(256).removeprefix(codecs.BOM_UTF8).lstrip().lower().startswith(_PAGE_OPENINGS)
+
+
+def _evict(path: Path) -> None:
+    """Removes a file from the cache together with its blob, to which the client would link it again."""
+    if path.is_symlink():
+        (path.parent / path.readlink()).unlink()
+    path.unlink()
+
+
+def _silent_bar(report: Callable[[int], None] | None = None) -> type[tqdm]:
+    """A class for the client's progress bar that shows nothing, and tells `report` the bytes received so far."""
 
     class Bar(tqdm):
         def __init__(self, *arguments: Any, initial: int = 0, **options: Any) -> None:
             super().__init__(disable=True)
-            if initial:
-                count(initial)
+            self._received = initial
 
         def update(self, n: float | None = 1) -> None:
-            count(int(n or 0))
+            self._received += int(n or 0)
+            if report:
+                report(self._received)
 
         def update_transfer(self, *arguments: Any, **options: Any) -> None:
             """With these two, a Xet download does not make a second bar that counts its bytes again."""

@@ -2,10 +2,9 @@
 
 import itertools
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 from rich.filesize import decimal
@@ -15,40 +14,52 @@ from ling_edge.disk_space import NoSpace, require_space
 from ling_edge.format.tensors import stored_files
 from ling_edge.progress import Notify, Progress
 from ling_edge.quant.sources.checkpoint import Checkpoint
-from ling_edge.quant.sources.shards import INDEX, Shards
+from ling_edge.quant.sources.shards import INDEX, OpenShard, Shards
 from ling_edge.quant.sources.source import Source
 
 _SUFFIXES = ("", "_packed", "_scale", "_scale_inv")
 
 
 class StreamedShards(Shards):
-    """It writes and deletes only in a folder of its own. Shards that the source already holds are read in place."""
+    """Fetches shards as their tensors are asked for, and keeps only one layer's worth of them on disk.
+
+    It writes and deletes only in a folder of its own. Shards that the source already has are read in place.
+    """
 
     def __init__(self, source: Source, scratch: Path, progress: Progress) -> None:
         self._source = source
         self._scratch = scratch
         self._progress = progress
         self._sizes = source.missing_shards
-        self._held = [path.name for path in scratch.glob("*.safetensors") if path.name in self._sizes]  # oldest first
+        # The shards in `scratch`, oldest first.
+        self._fetched = [path.name for path in scratch.glob("*.safetensors") if path.name in self._sizes]
         super().__init__(source.folder)
-        listed = self.files
-        self._beside: dict[str, set[str]] = {}  # for each tensor, the shards to fetch of its whole layer
+        self._layer_shards: dict[str, set[str]] = {}  # for each tensor, the missing shards of its whole layer
+        self.room = 0  # the bytes that the most demanding layer needs
         for contents in stored_files(source.architecture).values():
-            names = [p + end for stored in contents for p in stored.parts for end in _SUFFIXES if p + end in listed]
-            self._beside |= dict.fromkeys(names, {listed[name] for name in names} & self._sizes.keys())
-        layers = {id(files): files for files in self._beside.values()}.values()
-        self.room = max((sum(map(self._sizes.__getitem__, files)) for files in layers), default=0)
+            spellings = (part + suffix for stored in contents for part in stored.parts for suffix in _SUFFIXES)
+            names = [name for name in spellings if name in self.files]
+            shards = {self.files[name] for name in names} & self._sizes.keys()
+            self._layer_shards |= dict.fromkeys(names, shards)
+            self.room = max(self.room, self._size_of(shards))
         shutil.rmtree(scratch / ".cache", ignore_errors=True)  # half a shard, which the client never resumes
 
-    def _holding(self, name: str) -> tuple[Any, set[str]]:
-        if (file := self.files[name]) in self._sizes and file not in self._held:
-            spare = [each for each in self._held if each not in self._beside.get(name, ())]
-            self._held.append(file)
-            while spare and sum(map(self._sizes.__getitem__, self._held)) > self.room:
-                self._held.remove(oldest := spare.pop(0))
-                self._opened.pop(oldest, None)
-                (self._scratch / oldest).unlink(missing_ok=True)
-        return super()._holding(name)
+    def _size_of(self, shards: Iterable[str]) -> int:
+        return sum(self._sizes[shard] for shard in shards)
+
+    def _shard_of(self, name: str) -> OpenShard:
+        file = self.files[name]
+        if file in self._sizes and file not in self._fetched:
+            droppable = [shard for shard in self._fetched if shard not in self._layer_shards.get(name, ())]
+            self._fetched.append(file)
+            while droppable and self._size_of(self._fetched) > self.room:
+                self._drop(droppable.pop(0))
+        return super()._shard_of(name)
+
+    def _drop(self, file: str) -> None:
+        self._fetched.remove(file)
+        self._opened.pop(file, None)
+        (self._scratch / file).unlink(missing_ok=True)
 
     def _path(self, file: str) -> Path:
         if file not in self._sizes:
@@ -61,7 +72,7 @@ class StreamedShards(Shards):
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A place for shards in the cache that no other run is using. It is not made yet, and is removed at the end."""
+    """Yields a folder in the cache that no other run is using. It is not made yet, and is removed at the end."""
     with ExitStack() as leaving:
         for number in itertools.count():
             scratch = cache_root() / "shards" / str(number)
@@ -82,26 +93,34 @@ def open_checkpoint(
     source: Source, scratch: Path, need: tuple[Path, int], streamed_before: bool, notify: Notify, progress: Progress
 ) -> Iterator[Checkpoint]:
     """`need` is the space that the caller will take. `scratch` is made if it is needed, and removed on success."""
-
-    def can_stream() -> bool:
-        return bool(source.missing_shards) and (source.fetch(progress, weights=False) / INDEX).exists()
-
-    streams = streamed_before and can_stream()
-    try:
-        require_space(*[source.download] * (not streams), need)
-    except NoSpace:
-        if not (streams := can_stream()):
-            raise
-    if not streams:
+    if not _should_stream(source, need, streamed_before, progress):
         yield Checkpoint(source.fetch(progress))
     else:
         streamed = StreamedShards(source, scratch, progress)
-        held = sum(path.stat().st_size for path in scratch.glob("*.safe*"))
-        if need[1]:  # otherwise it may turn out that nothing has to be fetched
-            require_space(need, (scratch, streamed.room - held))
+        fetched_bytes = sum(path.stat().st_size for path in scratch.glob("*.safetensors"))
+        _, needed_bytes = need
+        if needed_bytes:  # otherwise it may turn out that nothing has to be fetched
+            require_space(need, (scratch, streamed.room - fetched_bytes))
         notify(
             f"To spare the disk, shards are fetched if needed and dropped again, {decimal(streamed.room)} at a time."
         )
         yield Checkpoint(source.folder, streamed)
         streamed.close()
     shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _should_stream(source: Source, need: tuple[Path, int], streamed_before: bool, progress: Progress) -> bool:
+    """Refuses a download that neither fits nor can be streamed. If it returns True, the small files are fetched."""
+
+    def can_stream() -> bool:
+        return bool(source.missing_shards) and (source.fetch(progress, weights=False) / INDEX).exists()
+
+    if streamed_before and can_stream():
+        return True
+    try:
+        require_space(source.download, need)
+    except NoSpace:
+        if can_stream():
+            return True
+        raise
+    return False

@@ -1,3 +1,5 @@
+"""What a conversion stores, for each release and each way in which a checkpoint may have been saved."""
+
 import json
 import shutil
 
@@ -13,15 +15,11 @@ from ling_edge.quant.convert import quantize
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.sources.checkpoint import Checkpoint
 from ling_edge.quant.sources.source import locate
-from tests.support.files import edit_tensor, fingerprint
+from tests.support.files import edit_tensor, fingerprint, weight_files
 from tests.support.oracle import dequantized, published, transformers_model
 
 EXPERT = "model.layers.3.mlp.experts.17.down_proj.weight"
 FAST = Recipe(method="fast")
-
-
-def weight_files(folder):
-    return {name: digest for name, digest in fingerprint(folder).items() if name.endswith(".safetensors")}
 
 
 def converted(source, out):
@@ -60,8 +58,13 @@ def test_the_mtp_layer_is_kept(checkpoint, quantized):
 def test_the_folder_is_self_contained_and_its_experts_are_page_aligned(quantized):
     names = set(fingerprint(quantized()))
     assert names - set(weight_files(quantized())) == {
-        *("ling-edge.json", "config.json", "generation_config.json", "README.md"),
-        *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+        "ling-edge.json",
+        "config.json",
+        "generation_config.json",
+        "README.md",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
     }
     assert json.loads((quantized() / "ling-edge.json").read_text())["format_version"] == 2
     assert "auto_map" not in json.loads((quantized() / "config.json").read_text())
@@ -76,9 +79,9 @@ def test_the_int4_releases_codes_and_scales_carry_over(checkpoint, quantized, mo
     source = published(checkpoint(model, "int4"))
     matrix = stored_expert(quantized(model, "int4"))
     nibbles = (source[f"{EXPERT}_packed"][..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
-    codes, scales = matrix.codes(), *matrix.metadata()
+    (scales,) = matrix.metadata()
     assert matrix.scheme is INT4
-    assert torch.equal(codes.long(), nibbles)
+    assert torch.equal(matrix.codes().long(), nibbles)
     assert torch.equal(scales, source[f"{EXPERT}_scale"])
 
 
@@ -108,10 +111,9 @@ def test_a_checkpoint_saved_by_transformers_gives_the_same_weights(checkpoint, q
     assert json.loads((saved / "config.json").read_text())["architectures"] == ["BailingHybridForCausalLM"]
     without_mtp = {name: digest for name, digest in weight_files(quantized(model)).items() if "layer-06" not in name}
     assert converted(saved, tmp_path / "out") == without_mtp
-    ours, original = (
-        ling_edge.load(path, "cpu").logits([3, 1, 4, 1, 5]) for path in (tmp_path / "out", quantized(model))
-    )
-    assert torch.equal(ours, original)
+    tokens = [3, 1, 4, 1, 5]
+    ours = ling_edge.load(tmp_path / "out", "cpu").logits(tokens)
+    assert torch.equal(ours, ling_edge.load(quantized(model), "cpu").logits(tokens))
 
 
 def test_a_single_file_with_flat_convolutions_gives_the_same_weights(checkpoint, quantized, tmp_path):

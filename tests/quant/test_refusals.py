@@ -26,6 +26,7 @@ def poison(tensor):
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1000000\n"
 FP4 = {"quant_method": "fp8", "routed_experts_quant_method": "mxfp4"}
+INT4 = {"quant_method": "compressed-tensors"}
 SOURCE_DAMAGE = {
     "shard .* is missing": lambda f: shard(f).unlink(),
     "shard .* is truncated": lambda f: truncate(shard(f)),
@@ -36,6 +37,8 @@ SOURCE_DAMAGE = {
     "Ling 2.x": lambda f: edit_json(f / "config.json", architectures=["BailingMoeV2_5ForCausalLM"]),
     "Qwen3ForCausalLM is not Ling": lambda f: edit_json(f / "config.json", architectures=["Qwen3ForCausalLM"]),
     "fp4": lambda f: edit_json(f / "config.json", quantization_config=FP4),
+    "disagree on whether it is an int4": lambda f: edit_json(f / "config.json", quantization_config=INT4),
+    "has neither": lambda f: (f / "model.safetensors.index.json").unlink(),
     "config.json is missing": lambda f: (f / "config.json").unlink(),
     "config.json is not valid JSON": lambda f: truncate(f / "config.json"),
     "tokenizer.json is damaged": lambda f: truncate(f / "tokenizer.json"),
@@ -70,7 +73,7 @@ def test_a_damaged_source(checkpoint, tmp_path, message):
     source = shutil.copytree(checkpoint(), tmp_path / "source")
     SOURCE_DAMAGE[message](source)
     before = fingerprint(source)
-    says(message, refused("quantize", source, tmp_path / "out"))
+    says(message, refused("quantize", source, tmp_path / "out", "--method", "fast"))
     assert fingerprint(source) == before
     assert not (tmp_path / "out").exists()
 
@@ -90,11 +93,13 @@ def test_an_out_that_holds_other_files(checkpoint, tmp_path, name):
 
 
 def test_an_out_that_is_the_source_a_model_or_a_file(checkpoint, quantized):
-    before = fingerprint(checkpoint()), fingerprint(quantized())
+    source_before = fingerprint(checkpoint())
+    model_before = fingerprint(quantized())
     says("other files", refused("quantize", checkpoint(), checkpoint()))
     says("already holds a model", refused("quantize", checkpoint(), quantized()))
     says("is a file", refused("quantize", checkpoint(), quantized() / "config.json"))
-    assert (fingerprint(checkpoint()), fingerprint(quantized())) == before
+    assert fingerprint(checkpoint()) == source_before
+    assert fingerprint(quantized()) == model_before
 
 
 def test_too_little_disk_at_the_start(checkpoint, tmp_path, monkeypatch):
@@ -103,13 +108,14 @@ def test_too_little_disk_at_the_start(checkpoint, tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_disk_that_fills_midway(checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("code", "message"), [(errno.ENOSPC, "No space left"), (errno.EDQUOT, "larger quota")])
+def test_a_disk_that_fills_midway(checkpoint, tmp_path, monkeypatch, code, message):
     def full(descriptor):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(os, "fsync", full)
-    says("No space left", refused("quantize", checkpoint(), tmp_path))
-    assert not list(tmp_path.iterdir())
+    says(message, refused("quantize", checkpoint(), tmp_path / "out", "--method", "fast"))
+    assert not (tmp_path / "out").exists()
 
 
 def test_json_never_replaces_another_kind_of_file(quantized, tmp_path):
@@ -128,4 +134,5 @@ def test_mixed_up_arguments(checkpoint, quantized, tmp_path):
     says("context of 131,072", refused("bench", quantized(), "--prompt-tokens", 10**9))
     says("prompt is empty", refused("chat", quantized()))
     says("top_p is 2", refused("chat", checkpoint(), "--top-p", 2))
-    assert not list(tmp_path.iterdir())
+    assert not (tmp_path / "out").exists()
+    assert not list(tmp_path.rglob("*.safetensors"))

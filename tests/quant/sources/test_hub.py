@@ -1,57 +1,84 @@
-import json
+"""Hub ids in every command: what is announced, downloaded and converted, and what still works offline."""
+
 import shutil
 import threading
-from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants
 
-import ling_edge
-from ling_edge.disk_space import NoSpace
-from ling_edge.quant.evaluation import passages
-from ling_edge.quant.sources.shard_streaming import scratch_folder
+from ling_edge import MINIATURE
+from ling_edge.progress import no_progress
 from ling_edge.quant.sources.source import locate
 from tests.support.command import ling, refused
-from tests.support.files import edit_json, fingerprint
-from tests.support.hub_server import Hub
+from tests.support.conversions import fingerprint_of_0_3, interrupt_quantizing, start, temperature
+from tests.support.files import edit_json, flip_bit, weight_files
 
 GREETING = "Hello! How can I help you today?\n"
-SPARE = {"consolidated.safetensors": b"x", "results.json": b"{}"}
+UNNEEDED = dict.fromkeys(["modeling.py", "pytorch_model.bin", "results.json"], b"x")
+UNNEEDED["consolidated.safetensors"] = bytes(500_000)
+COOLER = {"generation_config.json": b'{"temperature": 0.25}'}
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield server
-        server.shutdown()
+def release(checkpoint):
+    """It needs no calibration, so its conversion is quick."""
+    return checkpoint("tiny", "int4")
 
 
 def greet(name):
     return ling("chat", name, "--prompt", "Hi", "--temperature", 0)
 
 
-def test_a_hub_id_is_announced_fetched_and_converted_once_for_each_revision(hub, monkeypatch):
-    hub.publish(
-        "org/mini", ling_edge.MINIATURE, **{"modeling.py": b"raise SystemExit", "pytorch_model.bin": b"x"} | SPARE
-    )
+def test_a_hub_id_is_announced_fetched_by_xet_and_converted_once(hub, tmp_path, monkeypatch):
+    hub.xet = True
+    hub.publish("org/mini", MINIATURE, UNNEEDED)
     first = greet("org/mini")
     assert first.out == GREETING
-    assert "a download of 10.9 MB" in first.err
+    assert f"a download of 10.9 MB into {tmp_path / 'hub'}," in first.err
     assert "inclusionAI/Ling-3.0-tiny-int4" in first.err
-    assert not {"modeling.py", "pytorch_model.bin", *SPARE} & set(hub.downloaded)
-    assert "will be quantized" not in greet("org/mini").err
-    hub.publish("org/mini", ling_edge.MINIATURE, **{"generation_config.json": b"{}"})
-    assert "will be quantized" in greet("org/mini").err
+    assert not UNNEEDED.keys() & set(hub.downloaded)
+    assert not any(request.startswith("GET") and request.endswith(".safetensors") for request in hub.requests)
+    hub.requests.clear()
+    assert start("org/mini")[1] == ""
+    assert hub.requests == ["GET /api/models/org/mini"]
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert greet("org/mini").out == GREETING
+
+
+@pytest.mark.parametrize("xet", [False, True])
+def test_a_download_goes_where_it_was_announced_and_reports_its_bytes(hub, xet):
+    hub.xet = xet
+    hub.publish("org/mini", MINIATURE)
+    source = locate("org/mini")
+    announced, _ = source.download
+    size = sum(source.missing_shards.values())
+    reports = []
+    folder = source.fetch(lambda stage, done, total: reports.append((done, total)))
+    assert weight_files(folder) == weight_files(MINIATURE)
+    assert all(path.resolve().is_relative_to(announced) for path in folder.iterdir())
+    assert any(0 < done < size for done, _ in reports)
+    assert max(reports) == reports[-1] == (size, size)
+    assert source.download == (announced, 0)
+
+
+def test_a_plain_download_runs_on_the_thread_that_ctrl_c_reaches(hub):
+    hub.publish("org/mini", MINIATURE)
+    threads = set()
+    locate("org/mini").fetch(lambda *report: threads.add(threading.current_thread()))
+    assert threads == {threading.current_thread()}
+
+
+def test_shards_that_xet_holds_for_another_repository_need_no_download(hub):
+    hub.xet = True
+    hub.publish("org/mini", MINIATURE)
+    hub.publish("mirror/mini", MINIATURE)
+    locate("org/mini").fetch(no_progress)
+    mirror = locate("mirror/mini")
+    assert not mirror.missing_shards
+    assert mirror.download[1] < 1_000_000
+    hub.downloaded.clear()
+    assert weight_files(mirror.fetch(no_progress)) == weight_files(MINIATURE)
+    assert not any(name.endswith(".safetensors") for name in hub.downloaded)
 
 
 def test_a_converted_repository_loads_as_it_is(hub, quantized, tmp_path, monkeypatch):
@@ -59,147 +86,124 @@ def test_a_converted_repository_loads_as_it_is(hub, quantized, tmp_path, monkeyp
     assert greet("org/converted").out == GREETING
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert greet("org/converted").out == GREETING
-    assert not (tmp_path / "cache").exists()
+    assert not list(tmp_path.glob("cache/**/*.safetensors"))
 
 
 def test_quantize_and_eval_take_hub_ids(hub, tmp_path):
-    hub.publish("org/mini", ling_edge.MINIATURE)
-    assert ling("quantize", "org/mini", tmp_path / "out").code == 0
+    hub.publish("org/mini", MINIATURE)
+    result = ling("quantize", "org/mini", tmp_path / "out", "--experts", "fp8", "--no-report")
+    assert f"needs a download of 10.9 MB into {tmp_path / 'hub'}" in result.err
     assert "org/mini@" in ling("eval", tmp_path / "out", "--reference", "org/mini", "--max-tokens", 20).out
 
 
 def test_the_wrong_repository_is_refused_before_its_weights_are_fetched(hub, tmp_path):
-    other = shutil.copytree(ling_edge.MINIATURE, tmp_path / "other")
+    other = shutil.copytree(MINIATURE, tmp_path / "other")
     edit_json(other / "config.json", architectures=["BailingMoeV2ForCausalLM"])
     hub.publish("org/old", other)
     (other / "config.json").unlink()
-    hub.publish("org/gguf", other)
+    hub.publish("org/bare", other)
     assert "Ling 2.x" in refused("chat", "org/old", "--prompt", "Hi")
-    assert "has no config.json" in refused("chat", "org/gguf", "--prompt", "Hi")
+    assert "Ling 2.x" in refused("quantize", "org/old", tmp_path / "out")
+    assert "has no config.json" in refused("chat", "org/bare", "--prompt", "Hi")
     assert "neither a folder nor a hub repository" in refused("chat", "org/typo", "--prompt", "Hi")
     assert hub.downloaded == ["config.json"]
 
 
-def test_a_commit_that_changes_only_the_card_downloads_and_converts_nothing(hub):
-    hub.publish("org/mini", ling_edge.MINIATURE)
-    greet("org/mini")
-    hub.publish("org/mini", ling_edge.MINIATURE, **{"README.md": b"new"})
+def test_only_a_commit_with_new_weights_is_converted_again(hub, release, tmp_path, monkeypatch):
+    def start_offline():
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            return start("org/tiny")[0]
+
+    hub.publish("org/tiny", release)
+    original, _ = start("org/tiny")
     hub.downloaded.clear()
-    assert "will be quantized" not in greet("org/mini").err
+
+    hub.publish("org/tiny", release, {"README.md": b"a new card"})
+    assert start("org/tiny") == (original, "")
+    assert start_offline() == original
     assert hub.downloaded == []
 
+    hub.publish("org/tiny", release, COOLER)
+    cooler, notices = start("org/tiny")
+    assert (temperature(cooler), notices) == (0.25, "")
+    assert start_offline() == cooler
+    assert hub.downloaded == ["generation_config.json"]
 
-def test_a_failed_update_or_a_deleted_download_leaves_the_model_usable_offline(hub, tmp_path):
-    hub.publish("org/mini", ling_edge.MINIATURE)
-    greet("org/mini")
-    hub.publish("org/mini", ling_edge.MINIATURE, **{"generation_config.json": b"{}"})
-    hub.failing = "generation_config"
-    assert "Fetching org/mini from the hub failed" in refused("chat", "org/mini", "--prompt", "Hi")
-    hub.failing = "/"
-    assert greet("org/mini").out == GREETING
+    retrained = shutil.copytree(release, tmp_path / "retrained")
+    flip_bit(sorted(retrained.glob("*.safetensors"))[1])
+    hub.publish("org/tiny", retrained)
+    assert "will be quantized" in start("org/tiny")[1]
+
+    hub.publish("org/tiny", release)
+    assert start("org/tiny") == (original, "")
+    assert start_offline() == original
+
+
+def test_a_clone_and_its_repository_share_a_conversion(hub, release):
+    converted, _ = start(release)
+    hub.publish("org/tiny", release)
+    assert start("org/tiny") == (converted, "")
+    assert not any(name.endswith(".safetensors") for name in hub.downloaded)
+
+
+def test_a_failed_update_or_a_deleted_download_leaves_the_model_usable(hub, release, tmp_path, waits):
+    hub.publish("org/tiny", release)
+    converted, _ = start("org/tiny")
+    hub.publish("org/tiny", release, COOLER)
+    hub.fail("generation_config", 400)
+    folder, notices = start("org/tiny")
+    assert folder == converted
+    assert "HTTP 400" in notices
+    assert "last conversion" in notices
+    hub.fail("/", 429, {"Retry-After": 300})
+    assert start("org/tiny")[0] == converted
     shutil.rmtree(tmp_path / "hub")
-    assert greet("org/mini").out == GREETING
-    assert "failed" in refused("chat", "org/mini@other", "--prompt", "Hi")
+    assert start("org/tiny")[0] == converted
+    assert not waits
+    assert "failed" in refused("chat", "org/tiny@other", "--prompt", "Hi")
 
 
-def test_a_download_reports_its_bytes_on_the_thread_that_ctrl_c_reaches(hub):
-    hub.publish("org/mini", ling_edge.MINIATURE)
-    source = locate("org/mini")
-    reports = []
-    size = sum(source.missing_shards.values())
-    source.fetch(lambda stage, done, total: reports.append((done, total, threading.current_thread())))
-    assert 0 < reports[0][0] < size
-    assert reports[-2] == (size, size, threading.current_thread())
+def test_a_conversion_that_0_3_cached_is_found_offline_and_online(hub, release, tmp_path):
+    commit = hub.publish("org/tiny", release)
+    start("org/tiny")
+    (made,) = tmp_path.glob("cache/org-tiny-*")
+    old = made.rename(tmp_path / "org-tiny-0123456789abcdef")
+    shutil.rmtree(tmp_path / "cache")
+    (tmp_path / "cache").mkdir()
+    old = old.rename(tmp_path / "cache" / old.name)
+    ids = {
+        name: entry.get("lfs", {}).get("sha256", entry["blobId"]) for name, (entry, _) in hub.commits[commit].items()
+    }
+    needed = [(name, ids[name]) for name in sorted(ids) if name.endswith((".json", ".jinja", ".safetensors"))]
+    edit_json(old / "ling-edge.json", fingerprint=fingerprint_of_0_3(repr(needed)))
+    hub.fail("/", 503, times=1)
+    assert start("org/tiny")[0] == old
+    assert start("org/tiny") == (old, "")
 
 
 def test_revisions_tokens_and_a_dropped_connection(hub, tmp_path, monkeypatch):
     def quantize(name):
-        return ling("quantize", name, tmp_path / name[-8:].replace("/", ""), "--experts", "fp8", "--no-report")
+        return ling("quantize", name, tmp_path / "out", "--experts", "fp8", "--no-report")
 
-    first = hub.publish("org/mini", ling_edge.MINIATURE)
-    hub.publish("org/mini", ling_edge.MINIATURE, **{"config.json": b"{}"})
+    first = hub.publish("org/mini", MINIATURE)
+    hub.publish("org/mini", MINIATURE, {"config.json": b"{}"})
     assert "no such revision" in quantize("org/mini@nothing").err
     hub.tokens["org/mini"] = "hf_sesame"
     assert "is gated" in quantize(f"org/mini@{first}").err
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
     monkeypatch.setenv("HF_TOKEN", "hf_sesame")
-    hub.drop_once = {shard := next(ling_edge.MINIATURE.glob("*.safetensors")).name}
-    assert f"org/mini@{first}" in quantize(f"org/mini@{first}").out and hub.downloaded.count(shard) == 2
-    assert greet(tmp_path / first[-8:]).out == GREETING
+    shard = next(MINIATURE.glob("*.safetensors")).name
+    hub.drop_once = {shard}
+    assert f"org/mini@{first}" in quantize(f"org/mini@{first}").out
+    assert hub.downloaded.count(shard) == 2
+    assert greet(tmp_path / "out").out == GREETING
 
 
-@pytest.mark.parametrize("release", ["bf16", "int4"])
-def test_a_small_disk_takes_shards_in_turn_and_eval_still_works(hub, checkpoint, tmp_path, monkeypatch, release):
-    """The run is stopped half way too. The user already has one shard."""
-    source = checkpoint("flash", release)
-    out = tmp_path / "out"
-    used = []
-    shards = sorted(path.name for path in source.glob("*.safetensors"))
-    (tmp_path / "texts").mkdir()
-    (tmp_path / "texts" / "prose.txt").write_text(text := "A river runs down to the sea, and so on. " * 9)
-    (calibration := tmp_path / "calibration.txt").write_text(text)
-    monkeypatch.setattr(passages, "DEFAULT_FOLDER", tmp_path / "texts")
-    options = ["--calibration", calibration] * (release == "bf16")
-    assert ling("quantize", source, tmp_path / "plain", *options).code == 0
-
-    def require_space(*needs):
-        if any(path.is_relative_to(tmp_path / "hub") and size for path, size in needs):
-            raise NoSpace("Not enough disk space.")
-
-    def downloading(name):
-        used.append(len(list(out.glob("shards.partial/*.safetensors"))))
-        list.append(hub.downloaded, name)
-
-    monkeypatch.setattr("ling_edge.quant.sources.shard_streaming.require_space", require_space)
-    hub.downloaded = type("Log", (list,), {"append": staticmethod(downloading)})()
-    hub.publish("org/big", source)
-    listed = json.loads((source / "model.safetensors.index.json").read_text())["weight_map"]
-    owned = hf_hub_download("org/big", shards[1])
-    hub.failing = listed["model.layers.5.input_layernorm.weight"]
-    assert "failed" in refused("quantize", "org/big", out, *options)
-    hub.failing = None
-    resumed = ling("quantize", "org/big", out, *options)
-    assert "Going on" in resumed.err and "dropped again" in resumed.err
-    assert max(used) <= 4 and hub.downloaded.count(shards[1]) == 1
-    ours = fingerprint(out)
-    plain = fingerprint(tmp_path / "plain")
-    assert {name for name in ours | plain if ours.get(name) != plain.get(name)} == {"README.md", "ling-edge.json"}
-    assert [str(path) for path in tmp_path.glob("hub/*/snapshots/*/*.safetensors")] == [owned]
-
-    def kl(reference, *more):
-        assert ling("eval", out, "--reference", reference, "--json", tmp_path / "e.json", *more).code == 0
-        report = json.loads((tmp_path / "e.json").read_text())
-        return report["kl_mean"], report["noise_floor"]["kl_mean"]
-
-    hub.downloaded.clear()
-    assert kl("org/big") == kl(source) and not hub.downloaded
-    with scratch_folder() as running:
-        for folder in (running, running.with_name("1")):  # the second is a killed run's
-            folder.mkdir()
-            for name in shards:
-                (folder / name).write_text("another eval's")
-        assert kl("org/big", "--max-tokens", 20) == kl(source, "--max-tokens", 20) and hub.downloaded
-        assert sorted(running.parent.glob("*/*")) == [running / name for name in shards]
-
-
-def test_a_disk_too_small_even_for_that_is_refused_before_any_shard(hub, checkpoint, tmp_path, monkeypatch):
-    hub.publish("org/big", checkpoint("flash"))
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=40_000_000))
-    assert "Not enough disk space" in refused("quantize", "org/big", tmp_path / "out")
-    assert not any(name.endswith(".safetensors") for name in hub.downloaded) and not (tmp_path / "out").exists()
-
-
-def test_a_run_goes_on_offline_and_a_finished_one_keeps_an_edited_card(hub, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    hub.publish("org/mini", ling_edge.MINIATURE)
-    command = "quantize", "org/mini", tmp_path / "out", "--experts", "fp8"
-    with monkeypatch.context() as patch:
-        patch.setattr("ling_edge.quant.convert.write_card", interrupt)
-        assert ling(*command).code
-    hub.failing = "/"
-    assert "Going on" in ling(*command, "--no-report").err
-    hub.failing = None
-    (tmp_path / "out" / "README.md").write_text("mine")
-    assert ling(*command).code == 0 and (tmp_path / "out" / "README.md").read_text() == "mine"
+def test_a_run_goes_on_offline(hub, tmp_path):
+    hub.publish("org/mini", MINIATURE)
+    interrupt_quantizing("org/mini", tmp_path / "out", method="fast")
+    hub.fail("/", 400)
+    result = ling("quantize", "org/mini", tmp_path / "out", "--method", "fast", "--no-report")
+    assert result.code == 0
+    assert "Going on" in result.err

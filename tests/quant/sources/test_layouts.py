@@ -9,22 +9,18 @@ from safetensors.torch import save_file
 import ling_edge
 from ling_edge.quant.sources.checkpoint import Checkpoint
 from tests.support.command import ling
-from tests.support.files import fingerprint
+from tests.support.files import fingerprint, weight_files
 from tests.support.oracle import published
 
 
 def relaid(source, out, shards):
-    """A copy with those tensors in those files."""
+    """Returns a copy of the checkpoint whose files hold the tensors that `shards` gives them."""
     shutil.copytree(source, out, ignore=shutil.ignore_patterns("model*"))
     for file, tensors in shards.items():
         save_file({name: tensor.clone() for name, tensor in tensors.items()}, out / file)
     listed = {name: file for file, tensors in shards.items() for name in tensors}
     (out / "model.safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
     return out
-
-
-def weights(folder):
-    return {name: digest for name, digest in fingerprint(folder).items() if name.endswith(".safetensors")}
 
 
 def test_links_in_a_read_only_folder_with_mtp_in_its_own_file(checkpoint, quantized, tmp_path):
@@ -35,10 +31,11 @@ def test_links_in_a_read_only_folder_with_mtp_in_its_own_file(checkpoint, quanti
     blobs = relaid(checkpoint("short-flash"), tmp_path / "blobs", {"a.safetensors": tensors, "mtp.safetensors": mtp})
     links.mkdir()
     for number, path in enumerate(list(blobs.iterdir())):
-        (links / path.name).symlink_to(f"../blobs/{path.rename(blobs / str(number)).name}")
+        path.rename(blobs / str(number))
+        (links / path.name).symlink_to(f"../blobs/{number}")
     links.chmod(0o555)
     assert ling("quantize", links, out, "--method", "fast", "--no-report").code == 0
-    assert weights(out) == weights(quantized("short-flash"))
+    assert weight_files(out) == weight_files(quantized("short-flash"))
     for path in (*out.iterdir(), out):
         path.chmod(0o555)
     before = fingerprint(out)

@@ -1,0 +1,130 @@
+"""Lets a finished conversion serve a source whose name or small files have changed, without quantizing again."""
+
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from ling_edge.atomic import replacing
+from ling_edge.disk_space import explain_full_disk, require_space
+from ling_edge.errors import LingEdgeError
+from ling_edge.format.integrity import remembered_checksums
+from ling_edge.format.manifest import MANIFEST, Manifest
+from ling_edge.progress import no_progress
+from ling_edge.quant.output.folder import locked
+from ling_edge.quant.output.small_files import SMALL_FILES, SmallFiles
+from ling_edge.quant.recipe import Recipe
+from ling_edge.quant.sources.source import Source
+
+_VARIANTS = "variants"
+
+
+def fingerprints(source: Source, recipe: Recipe) -> set[str]:
+    """Returns the fingerprints that a conversion of this source with these options may bear."""
+    return {recipe.fingerprint(source.identity), recipe.fingerprint(source.stamp)}
+
+
+def renew_fingerprint(folder: Path, fingerprint: str) -> None:
+    """Replaces one that was made from the source's stamp, which the next rename or edit would invalidate."""
+    manifest = Manifest.read(folder)
+    if manifest.fingerprint != fingerprint:
+        with suppress(OSError):  # a read-only model still serves
+            _write_manifest(folder, replace(manifest, fingerprint=fingerprint))
+
+
+def update_small_files(out: Path, small_files: SmallFiles) -> list[str]:
+    """Gives a model folder these small files, and returns the names of those that changed.
+
+    The manifest is replaced last. A run that is stopped leaves each file either old or new, and the next one goes on.
+    """
+    if not _outdated(out, small_files):
+        return []
+    small_files.check()
+    with explain_full_disk(out), locked(out):
+        manifest = Manifest.read(out)
+        for name, found in _checksums(out).items():
+            if found not in (manifest.checksums.get(name), small_files.checksums.get(name)):
+                raise LingEdgeError(
+                    f"{out / name} is damaged or edited. Move it away, and this command will restore the source's."
+                )
+        outdated = _outdated(out, small_files)
+        for name in outdated:
+            if name in small_files.contents:
+                _write(out, name, small_files.contents[name])
+            else:
+                (out / name).unlink(missing_ok=True)
+        _write_manifest(out, replace(manifest, checksums=weight_checksums(manifest) | small_files.checksums))
+    return outdated
+
+
+def with_small_files(conversion: Path, small_files: SmallFiles, label: str, name: str) -> Path:
+    """Returns a model folder with the weights of `conversion` and these small files.
+
+    The conversion itself is never changed, since another source or a running model may be using it. If its files
+    differ, the result is a variant: a folder inside it that links to its weights, and that is deleted with it.
+    """
+    if not _outdated(conversion, small_files):
+        return conversion
+    variant = conversion / _VARIANTS / f"{name}-{small_files.digest[:16]}"
+    if _is_finished(variant, small_files):
+        return variant
+    small_files.check()
+    with explain_full_disk(conversion), FileLock(conversion / f"{_VARIANTS}.lock"):
+        if not _is_finished(variant, small_files):  # another run may have made it meanwhile
+            _make_variant(conversion, variant, small_files, label)
+    return variant
+
+
+def weight_checksums(manifest: Manifest) -> dict[str, str]:
+    return {name: digest for name, digest in manifest.checksums.items() if name not in SMALL_FILES}
+
+
+def _is_finished(variant: Path, small_files: SmallFiles) -> bool:
+    try:
+        return not _outdated(variant, small_files)
+    except LingEdgeError:  # its manifest is missing or damaged
+        return False
+
+
+def _make_variant(conversion: Path, variant: Path, small_files: SmallFiles, label: str) -> None:
+    manifest = Manifest.read(conversion)
+    weights = weight_checksums(manifest)
+    shutil.rmtree(variant, ignore_errors=True)
+    variant.mkdir(parents=True)
+    for name in weights:
+        try:
+            (variant / name).symlink_to(Path("..", "..", name))
+        except OSError:  # exFAT, the usual format of external disks, has no links
+            require_space((variant, (conversion / name).stat().st_size))
+            shutil.copyfile(conversion / name, variant / name)
+    small_files.write(variant)
+    _write_manifest(variant, replace(manifest, source=label, checksums=weights | small_files.checksums))
+
+
+def _outdated(folder: Path, small_files: SmallFiles) -> list[str]:
+    """Returns the names of the small files that differ from these, on disk or in the manifest."""
+    listed = Manifest.read(folder).checksums
+    found = _checksums(folder)
+    return [name for name in SMALL_FILES if not small_files.checksums.get(name) == listed.get(name) == found.get(name)]
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    paths = [folder / name for name in SMALL_FILES if (folder / name).is_file()]
+    return {path.name: digest for path, digest in remembered_checksums(paths, no_progress).items()}
+
+
+def _write_manifest(folder: Path, manifest: Manifest) -> None:
+    _write(folder, MANIFEST, manifest.to_json().encode())
+
+
+def _write(folder: Path, name: str, data: bytes) -> None:
+    """Replaces a file so that it survives a power cut, and can be read by whoever can read the weights."""
+    with replacing(folder / name) as partial, partial.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+        with suppress(OSError):  # some file systems have no modes
+            shutil.copymode(folder / "ends.safetensors", partial)

@@ -82,8 +82,10 @@ def damage_error(folder: Path, differences: list[Difference]) -> DamagedModel:
 
 def remedy(folder: Path, names: list[str]) -> str:
     """Says how to get sound copies of those files, which depends on where the folder came from."""
-    if folder.resolve().parent == cache_root().resolve():
-        return f"Delete {folder}, and the next run quantizes the model again."
+    # A variant lies inside the conversion whose weights it links to.
+    for conversion in (folder.resolve(), *folder.resolve().parents):
+        if conversion.parent == cache_root().resolve() and any(conversion.glob("*.safetensors")):
+            return f"Delete {conversion}, and the next run on its source quantizes it again."
     if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
         # The files of a hub snapshot are links, and the hub's client would link a damaged blob again.
         blobs = [(folder / name).resolve() for name in names]

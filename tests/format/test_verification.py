@@ -12,6 +12,11 @@ from ling_edge import DamagedModel
 from ling_edge.cache_folder import cache_root
 from ling_edge.format.folder import ModelFolder
 from ling_edge.progress import no_notices, no_progress
+from ling_edge.quant.convert import quantize
+from ling_edge.quant.output.reuse import with_small_files
+from ling_edge.quant.output.small_files import SmallFiles
+from ling_edge.quant.recipe import Recipe
+from ling_edge.quant.sources.source import locate
 from tests.support.command import ling, refused
 from tests.support.damage import flip_byte, zero_second_half
 from tests.support.files import edit_json, fingerprint
@@ -46,6 +51,7 @@ def stages_of_loading(model):
 
 
 def test_only_the_first_start_reads_the_files_and_verify_always_does(model):
+    shutil.rmtree(cache_root(), ignore_errors=True)  # making the model may have left sums there
     time.sleep(0.03)  # files that were just written are not remembered
     assert "Checking the files" in stages_of_loading(model)
     assert "Checking the files" not in stages_of_loading(model)
@@ -125,10 +131,18 @@ def test_weights_and_files_that_do_not_load_are_never_accepted(model, name):
     assert fingerprint(model) == before
 
 
-def test_the_remedy_for_a_conversion_in_the_cache_is_to_delete_it(quantized):
-    model = shutil.copytree(quantized("miniature"), cache_root() / "miniature-0123")
-    flip_byte(model / "ends.safetensors")
-    assert f"Delete {model}, and the next run" in refused("chat", model, "--prompt", "Hello")
+@pytest.mark.parametrize("variant", [False, True])
+def test_the_remedy_for_a_conversion_in_the_cache_is_to_delete_it(tmp_path, variant):
+    source = shutil.copytree(ling_edge.MINIATURE, tmp_path / "source")
+    conversion = cache_root() / "source-0123"
+    quantize(locate(source), conversion, Recipe(method="fast"))
+    folder = conversion
+    if variant:
+        edit_json(source / "generation_config.json", temperature=0.25)
+        folder = with_small_files(conversion, SmallFiles.fetch(locate(source)), "source", "source")
+        assert folder != conversion
+    flip_byte(conversion / "ends.safetensors")
+    assert f"Delete {conversion}, and the next run" in refused("chat", folder, "--prompt", "Hello")
 
 
 def test_the_remedy_for_a_hub_snapshot_is_to_delete_the_blob(quantized, tmp_path):

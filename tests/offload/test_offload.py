@@ -116,7 +116,6 @@ def test_when_pinning_fails_part_way_the_logits_are_the_same(folder, resident_lo
     assert torch.equal(logits(engine), resident_logits)
 
 
-@pytest.mark.slow
 def test_a_reply_that_is_cut_off_saves_the_usage_outside_the_model(folder, tmp_path):
     engine = build_engine(folder, backend(), caching(folder, 16, 32), "miniature")
     files_before = set(folder.path.iterdir())

@@ -18,7 +18,6 @@ from ling_edge.model.ling import Ling
 from ling_edge.offload import footprint
 from ling_edge.offload.experts import OffloadedExperts
 from ling_edge.offload.plan import Memory, make_plan
-from ling_edge.runtime.startup import fit_engine
 from tests.offload.test_plan import GB, full_size
 from tests.support.pinned_memory import PinnedMemory
 from tests.support.sweep import sweep
@@ -169,19 +168,3 @@ def test_a_decode_step_reads_nothing_back_and_repeats_its_launches_and_addresses
     assert early.arguments() == late.arguments()
     assert not engine.model.needs_host
     assert 7 < len(late.launches) / len(engine.model.layers) <= 12
-
-
-def test_gpu_memory_that_shrinks_after_planning_gives_a_smaller_plan():
-    weights = full_size("tiny")
-    shrunk = Memory(4 * GB, 128 * GB)
-    free = iter([Memory(8 * GB, 128 * GB), shrunk])
-    notices = []
-
-    def build(plan):
-        if plan.gpu_bytes > shrunk.gpu:
-            raise torch.OutOfMemoryError
-        return meta_engine(weights, plan)
-
-    engine = fit_engine(weights, build, lambda: next(free), 32768, notices.append)
-    assert len(engine.model.offload.caches[0].pool) == make_plan(weights, shrunk, 32768).cached_experts
-    assert "plan shrinks to 4.0 GB" in notices[0]

@@ -12,7 +12,7 @@ from ling_edge.engine.sampling import Sampling
 from ling_edge.format.folder import ModelFolder
 from ling_edge.model.state import State
 from ling_edge.offload.plan import Memory, Plan, make_plan
-from ling_edge.runtime.startup import build_engine, fit_engine
+from ling_edge.runtime.startup import build_engine
 from tests.support.backends import make_backend
 from tests.support.pinned_memory import PinnedMemory
 
@@ -87,7 +87,8 @@ def test_logits_are_the_same_bits_with_any_cache(folder, resident_logits, cached
         offload.save_usage()
 
 
-def start_with_failing_pins(folder, notify):
+@pytest.mark.slow
+def test_when_pinning_fails_part_way_the_logits_are_the_same(folder, resident_logits):
     """The int4 group's host slots come in chunks of a few. The embedding's pin fails, and so does the third chunk's."""
     plan = caching(folder, 16, 32)
     chunk_bytes = 5 * plan.groups[1].layout.record_bytes
@@ -100,19 +101,8 @@ def start_with_failing_pins(folder, notify):
         return torch.empty(*arguments, **options)
 
     with PinnedMemory(allocate):
-        return fit_engine(folder, lambda _: build_engine(folder, backend(), plan), lambda: PLENTY, 256, notify)
-
-
-def test_when_pinning_fails_part_way_that_is_said_once(folder):
-    notices = []
-    engine = start_with_failing_pins(folder, notices.append)
+        engine = build_engine(folder, backend(), plan)
     assert 0 < len(engine.model.offload.caches[0].store.host_slots) < 32
-    assert sum("would pin no more" in notice for notice in notices) == 1
-
-
-@pytest.mark.slow
-def test_when_pinning_fails_part_way_the_logits_are_the_same(folder, resident_logits):
-    engine = start_with_failing_pins(folder, notify=lambda _: None)
     assert torch.equal(logits(engine), resident_logits)
 
 

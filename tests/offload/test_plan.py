@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ling_edge
+from ling_edge.format.folder import ModelFolder
 from ling_edge.offload import estimate
-from ling_edge.offload.plan import PROCESS_BYTES, DoesNotFit, Memory, make_plan
+from ling_edge.offload.plan import DoesNotFit, Memory, make_plan
 from ling_edge.quant.recipe import Recipe
 from tests.support.command import ling, refused
 from tools.configs import build_config
@@ -109,7 +110,8 @@ def test_plan_reads_a_models_own_schemes(quantized, tmp_path):
 def test_without_a_gpu_the_plan_is_for_the_cpu(quantized, tmp_path):
     assert "the CPU" in ling("plan", quantized(), "--json", tmp_path / "p.json").out
     figures = json.loads((tmp_path / "p.json").read_text())
-    assert figures["gpu_bytes"] == 0 and figures["ram_bytes"] > PROCESS_BYTES
+    assert figures["gpu_bytes"] == 0
+    assert figures["ram_bytes"] > ModelFolder(quantized()).running_bytes()
 
 
 def test_the_context_that_was_asked_for_is_the_limit(quantized):

@@ -1,3 +1,5 @@
+"""The `bench` command."""
+
 import time
 from dataclasses import asdict
 from typing import Annotated

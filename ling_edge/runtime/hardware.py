@@ -1,4 +1,4 @@
-"""What this machine has, and how fast its memories are."""
+"""Describes this machine, and measures how fast its memories are."""
 
 import platform
 import time
@@ -16,7 +16,7 @@ _PROBE_BYTES = 1 << 28  # several times a GPU's cache, yet within what a plan le
 
 
 def best_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The quickest of several runs. A GPU's work is repeated in each, or its launch would be most of the time."""
+    """Returns the quickest of several runs. A GPU's work is repeated in each, or launching would dominate."""
     repeats = 10 if device.type == "cuda" else 1
     best = float("inf")
     for _ in range(5):
@@ -30,13 +30,13 @@ def best_seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def read_bandwidth(device: torch.device) -> float:
-    """Bytes a second, in a sum over a large buffer."""
+    """Measures bytes a second, in a sum over a large buffer."""
     size = _PROBE_BYTES if device.type == "cuda" else 4 * _PROBE_BYTES  # a server's L3 cache is larger still
     return size / best_seconds(torch.ones(size // 4, device=device).sum, device)
 
 
 def link_bandwidth(device: torch.device) -> float | None:
-    """Bytes a second from pinned RAM to the device, or None if none can be pinned."""
+    """Measures bytes a second from pinned RAM to the device. Returns None if no RAM can be pinned."""
     source = host_memory.pinned((_PROBE_BYTES,), torch.uint8, device)
     if source is None:
         return None
@@ -49,7 +49,8 @@ def describe(gpu: bool) -> Iterator[tuple[str, str]]:
     from ling_edge.kernels.cpu.execution.scheduler import THREADS
 
     yield "System", f"{platform.platform(terse=True)}, Python {platform.python_version()}, torch {torch.__version__}"
-    yield "CPU", f"{platform.machine()}, {THREADS} thread{'s' * (THREADS > 1)}, {ISA.name} kernels"
+    threads = f"{THREADS} threads" if THREADS > 1 else "1 thread"
+    yield "CPU", f"{platform.machine()}, {threads}, {ISA.name} kernels"
     ram = f"{decimal(host_memory.available_ram())} available of {decimal(psutil.virtual_memory().total)}"
     yield "RAM", f"{ram}, read at {read_bandwidth(torch.device('cpu')) / 1e9:.0f} GB/s"
     if not gpu:

@@ -12,6 +12,7 @@ from ling_edge.engine.sampling import Sampling
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.tensors import Kind
 from ling_edge.format.weights import Weights
+from ling_edge.model.ling import Ling
 from ling_edge.progress import Progress, no_progress, single_step
 from ling_edge.runtime.hardware import read_bandwidth
 
@@ -20,6 +21,8 @@ _WARM_UP_TOKENS = 512  # enough to touch nearly every expert's pages
 
 @dataclass(frozen=True)
 class Speed:
+    """This is what `ling-edge bench` measures. The field names are its JSON keys."""
+
     device: str
     prompt_tokens: int
     new_tokens: int
@@ -28,18 +31,26 @@ class Speed:
     peak_ram_bytes: int  # with the mapped weights that were read
     peak_gpu_bytes: int
     weight_bytes_per_token: int
+    head_share_read: float
     decode_bytes_per_second: float
     memory_bytes_per_second: float
 
 
 def weight_bytes_per_token(weights: Weights) -> int:
-    """Every matrix once, but only the experts that a token is routed to."""
-    return sum(
-        weights.record_layout(name).used_bytes * weights.architecture.experts_per_token
-        if weights.stored[name].kind is Kind.EXPERTS
-        else weights.size(name)
-        for name in weights.running_tensors()
-    )
+    """Counts every matrix once, but only the experts that a token is routed to."""
+    total = 0
+    for name in weights.running_tensors():
+        if weights.stored[name].kind is Kind.EXPERTS:
+            total += weights.record_layout(name).used_bytes * weights.architecture.experts_per_token
+        else:
+            total += weights.size(name)
+    return total
+
+
+def head_share_read(model: Ling) -> float:
+    """Returns the mean share of the head's bytes that a token has read so far. A CPU's shortlist brings it under 1."""
+    shortlist = getattr(model.backend, "shortlists", {}).get(model.head)
+    return shortlist.share_read() if shortlist else 1.0
 
 
 def peak_ram_bytes() -> int:
@@ -51,7 +62,7 @@ def peak_ram_bytes() -> int:
 
 
 def timed_run(engine: Engine, prompt_tokens: int, steps: int, seed: int, progress: Progress) -> Usage:
-    """Random prompts, sampled replies, no drafts and no stop: a greedy loop would reuse a few experts and flatter."""
+    """Times a sampled reply to a random prompt, without drafts. A greedy one would loop over a few cached experts."""
     allowed = engine.sampler.bias.isfinite().nonzero()[:, 0].cpu().numpy()
     prompt = np.random.default_rng(seed).choice(allowed, prompt_tokens).tolist()
     usage = Usage()
@@ -78,22 +89,19 @@ def measure(engine: Engine, weights: Weights, prompt_tokens: int, new_tokens: in
     with single_step(progress, "Warming up"):
         timed_run(engine, min(_WARM_UP_TOKENS, context // 2), 4, 0, no_progress)
     usage = timed_run(engine, prompt_tokens, new_tokens, 1, progress)
-    bytes_read = weight_bytes_per_token(weights)
-    if device.type == "cpu":
-        from ling_edge.kernels.cpu.shortlist import saved_bytes
-
-        bytes_read -= saved_bytes(engine.model.head)
+    head_share = head_share_read(engine.model)
+    bytes_read = weight_bytes_per_token(weights) - round((1 - head_share) * weights.size("head"))
+    on_gpu = device.type == "cuda"
     return Speed(
-        device=torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"CPU, {torch.get_num_threads()} threads",
+        device=torch.cuda.get_device_name(device) if on_gpu else f"CPU, {torch.get_num_threads()} threads",
         prompt_tokens=prompt_tokens,
         new_tokens=usage.decode_steps,
         prefill_tokens_per_second=usage.prefill_speed,
         decode_tokens_per_second=usage.decode_speed,
         peak_ram_bytes=peak_ram_bytes(),
-        peak_gpu_bytes=torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0,
+        peak_gpu_bytes=torch.cuda.max_memory_reserved(device) if on_gpu else 0,
         weight_bytes_per_token=bytes_read,
+        head_share_read=head_share,
         decode_bytes_per_second=bytes_read * usage.decode_speed,
         memory_bytes_per_second=read_bandwidth(device),
     )

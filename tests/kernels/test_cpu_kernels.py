@@ -1,13 +1,12 @@
-"""What only the CPU backend does: outlying activations, the shortlisted head and recorded programs."""
+"""What only the CPU backend does: outlying activations and recorded programs."""
 
 import pytest
 import torch
 
-from ling_edge.engine.sampling import Sampler, Sampling
 from ling_edge.format.schemes import INT4, INT8, ROTATED, SHIFTED
 from ling_edge.kernels.cpu.backend import CpuBackend
 from ling_edge.quant.rounding.matrices import round_matrix
-from tests.kernels.test_kernels import TWIN, matrix, norm
+from tests.kernels.test_kernels import TWIN, matrix
 
 
 @pytest.mark.parametrize("size", [1, 30, 300, 3000])
@@ -32,22 +31,6 @@ def test_outliers_of_other_tokens_change_no_bit():
     backend = CpuBackend()
     x[::3, 7] = 500
     assert torch.equal(backend.linear(x, packed), torch.cat([backend.linear(row[None], packed) for row in x]))
-
-
-@pytest.mark.parametrize(("top_k", "forbidden"), [(1, 0.0), (20, 0.5), (32, 0.9995)])
-def test_a_shortlist_scores_exactly_whatever_can_be_drawn(top_k, forbidden):
-    rows = 16400
-    backend = CpuBackend()
-    weight = norm(256)
-    head = round_matrix(torch.randn(rows, 256) * (0.5 + torch.rand(rows, 1)) / 8, INT8)
-    sampler = Sampler(rows, 1, torch.device("cpu"))
-    x = torch.randn(8, 256)
-    sampler.bias[torch.rand(rows) < forbidden] = -torch.inf
-    sampler.prepare(Sampling(top_k=top_k, logit_bias={3: 9.0}), (), 0)
-    rough = backend.score(x, head, weight, sampler.buffers)
-    exact = backend.linear(x, head, norm=weight)
-    assert torch.equal(*((logits + sampler.buffers.bias).topk(top_k).values for logits in (rough, exact)))
-    assert (rough != exact).float().mean() > 0.3
 
 
 def test_a_recording_does_nothing_until_it_is_run_and_then_reads_its_inputs_afresh():

@@ -9,12 +9,13 @@ import pytest
 from llvmlite.binding import get_host_cpu_features
 
 import ling_edge
-from ling_edge import cgroups, host_memory
+from ling_edge import host_memory
 from ling_edge.kernels.cpu.execution import cores
 
 AVX2 = "+avx,+avx2,+fma,+sse4.1,+sse4.2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "features", "threads"),
     [("AVX-VNNI", f"{AVX2},+avxvnni", 2), ("AVX2", AVX2, 7), ("portable", "+sse4.1", 1)],
@@ -29,6 +30,13 @@ def test_kernels_match_their_twins(name, features, threads):
     assert output.strip() == f"{name} {threads}"
 
 
+def written(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"{text}\n")
+    return folder
+
+
 def by_cpu(name, values):
     return {f"system/cpu/cpu{cpu}/{name}": value for cpu, value in enumerate(values)}
 
@@ -36,7 +44,6 @@ def by_cpu(name, values):
 PAIRED = by_cpu("topology/thread_siblings_list", ["0-1", "0-1", "2-3", "2-3", "4-5", "4-5", "6", "7"])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's files")
 @pytest.mark.parametrize(
     ("files", "allowed", "expected"),
     [
@@ -46,26 +53,26 @@ PAIRED = by_cpu("topology/thread_siblings_list", ["0-1", "0-1", "2-3", "2-3", "4
         (PAIRED | {"cpu_core/cpus": "0-3,4,5"}, range(8), 3),
         (PAIRED | {"cpu_core/cpus": "0-5"}, [6, 7], 2),
         (by_cpu("cpu_capacity", [400] * 4 + [850] * 3 + [1024]), range(8), 4),
-        ({"membership": "0::/box", "box/cpu.max": "250000 100000", "cpu.max": "max 100000"}, range(8), 3),
-        (
-            {"membership": "3:cpu,cpuacct:/", **{f"cpu,cpuacct/cpu.cfs_{n}_us": 1000 for n in ("quota", "period")}},
-            range(8),
-            1,
-        ),
     ],
 )
-def test_threads_are_the_fast_physical_cores_that_may_be_used(tmp_path, monkeypatch, files, allowed, expected):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(cores, "_DEVICES", tmp_path)
-    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
-    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert cores.thread_count() == expected
-    monkeypatch.setenv("OMP_NUM_THREADS", "6")
-    assert cores.thread_count() == 6
+def test_threads_are_the_fast_physical_cores_that_may_be_used(tmp_path, files, allowed, expected):
+    assert cores.fast_physical_cores(set(allowed), written(tmp_path, files)) == expected
+
+
+def test_a_containers_quota_is_counted_in_whole_cores(tmp_path):
+    files = {"box/cpu.max": "250000 100000", "cpu.max": "max 100000"}
+    files |= {"old/cpu.cfs_quota_us": 1000, "old/cpu.cfs_period_us": 1000}
+    files |= {"free/cpu.cfs_quota_us": -1, "free/cpu.cfs_period_us": 1000}
+    root = written(tmp_path, files)
+    groups = [(root / "box", 2), (root, 2), (root / "old", 1), (root / "free", 1), (root / "missing", 1)]
+    assert cores.cpu_quotas(groups) == [3, 1]
+
+
+def test_the_user_can_fix_the_number_of_threads(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "600")
+    assert cores.thread_count() == 600
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    assert 1 <= cores.thread_count() <= os.cpu_count()
 
 
 def test_a_model_larger_than_ram_asks_for_whole_experts_and_replies_the_same(quantized, monkeypatch):

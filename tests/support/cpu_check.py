@@ -6,7 +6,7 @@ from ling_edge.format.schemes import DENSE_SCHEMES, INT8, ROTATED, SHIFTED
 from ling_edge.kernels.cpu.backend import CpuBackend
 from ling_edge.kernels.cpu.codegen.isa import ISA
 from ling_edge.kernels.cpu.execution.scheduler import THREADS
-from tests.kernels import test_cpu_kernels, test_kernels
+from tests.kernels import test_cpu_kernels, test_kernels, test_shortlist
 
 if __name__ == "__main__":
     torch.manual_seed(0)
@@ -24,5 +24,5 @@ if __name__ == "__main__":
     test_kernels.test_kda(backend, 33)
     for case in ((3, 62, 2), (2, 330, 20), (37, 100, 3)):
         test_kernels.test_attend(backend, *case)
-    test_cpu_kernels.test_a_shortlist_scores_exactly_whatever_can_be_drawn(20, 0.5)
+    test_shortlist.test_whatever_can_be_drawn_is_scored_exactly(6, 0.5, 2)
     print(ISA.name, THREADS)

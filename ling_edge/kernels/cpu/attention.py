@@ -23,10 +23,11 @@ from ling_edge.kernels.cpu.codegen.vector import (
 from ling_edge.kernels.cpu.operand import inverse_rms
 from ling_edge.kernels.interface import ATTENTION_SCALE, CACHE_WIDTH
 
-HEAD_LANES = 16  # heads whose softmax shares a vector
+HEAD_LANES = 16  # heads whose softmax weights a vector
 TASK_TOKENS = 4  # that read a block while it is in cache
 _BLOCK = 64
-_LANES, _VECTORS = ISA.lanes, ISA.registers // 8  # four accumulators of that many vectors take half of the registers
+_LANES = ISA.lanes
+_VECTORS = ISA.registers // 8  # four accumulators of that many vectors take half of the registers
 _STRIP = _LANES * _VECTORS
 _LINE = 16
 _PEAK, _WEIGHT = range(2)
@@ -58,7 +59,7 @@ def append(
 def split_queries(
     token: int, query: Floats, rotations: Floats, position: Ints, plain: Floats, absorbed: Floats
 ) -> None:
-    """Into `plain` [T H, 128] and, rotated, the ends of `absorbed` [T H, 576]."""
+    """Copies the queries' plain parts to `plain` [T H, 128], and rotates the rest into `absorbed` [T H, 576]."""
     heads = query.shape[1] // (HEAD + ROPE)
     for head in range(heads):
         row = token * heads + head
@@ -69,13 +70,14 @@ def split_queries(
 
 @inline
 def _score(queries: Floats, heads: int, block: Floats, count: int, scores: Floats) -> None:
-    """Positions and heads are rounded up to a tile, and what lies in those rows reaches no result."""
+    """Scores a block. Positions and heads are rounded up to a tile, and those extra rows reach no result."""
     for head in range(0, heads, _VECTORS):
         for row in range(0, count, 4):
             a = b = c = d = splat(0, _STRIP)
             for column in range(0, CACHE_WIDTH, _LANES):
                 q = load_rows(queries, (head, column), _VECTORS, _LANES)
-                a, b = fma(q, load(block, (row, column), _LANES), a), fma(q, load(block, (row + 1, column), _LANES), b)
+                a = fma(q, load(block, (row, column), _LANES), a)
+                b = fma(q, load(block, (row + 1, column), _LANES), b)
                 c = fma(q, load(block, (row + 2, column), _LANES), c)
                 d = fma(q, load(block, (row + 3, column), _LANES), d)
             for offset, sums in enumerate((a, b, c, d)):
@@ -83,9 +85,10 @@ def _score(queries: Floats, heads: int, block: Floats, count: int, scores: Float
 
 
 @inline
-def _mix(shares: Floats, heads: int, block: Floats, count: int, coming: Floats, out: Floats) -> None:
-    """out = out * shares[_BLOCK] + shares[:count].T @ block[:count], while the block to come is fetched."""
-    fetched, pace = 0, _LINE * _STRIP // 48 if len(coming) else 0  # floats: a block, over the tiles of 16 heads
+def _mix(weights: Floats, heads: int, block: Floats, count: int, coming: Floats, out: Floats) -> None:
+    """out = out * weights[_BLOCK] + weights[:count].T @ block[:count], while the block to come is fetched."""
+    fetched = 0
+    pace = _LINE * _STRIP // 48 if len(coming) else 0  # floats: a block, over the tiles of 16 heads
     for column in range(0, LATENT, _STRIP):
         for head in range(0, heads, 4):
             a = b = c = d = splat(0, _STRIP)
@@ -93,19 +96,21 @@ def _mix(shares: Floats, heads: int, block: Floats, count: int, coming: Floats, 
                 latent = load(block, (row, column), _STRIP)
                 prefetch(coming, (0, fetched))
                 prefetch(coming, (0, fetched + pace // 2))
-                a, b = fma(latent, load(shares, (row, head), 1), a), fma(latent, load(shares, (row, head + 1), 1), b)
-                c = fma(latent, load(shares, (row, head + 2), 1), c)
-                d = fma(latent, load(shares, (row, head + 3), 1), d)
+                a = fma(latent, load(weights, (row, head), 1), a)
+                b = fma(latent, load(weights, (row, head + 1), 1), b)
+                c = fma(latent, load(weights, (row, head + 2), 1), c)
+                d = fma(latent, load(weights, (row, head + 3), 1), d)
                 fetched += pace
             for offset, sums in enumerate((a, b, c, d)):
                 place = head + offset, column
-                store(out, place, fma(load(out, place, _STRIP), load(shares, (_BLOCK, head + offset), 1), sums))
+                store(out, place, fma(load(out, place, _STRIP), load(weights, (_BLOCK, head + offset), 1), sums))
 
 
 @inline
 def _weigh(scores: Floats, count: int, softmax: Floats) -> None:
-    """From scores to shares, and in the row after the block's, the share that earlier blocks keep."""
-    peak = old_peak = load(softmax, (_PEAK, 0), HEAD_LANES)
+    """Turns scores into softmax weights. The row after the block's gets the factor that rescales earlier blocks."""
+    old_peak = load(softmax, (_PEAK, 0), HEAD_LANES)
+    peak = old_peak
     for row in range(count):
         peak = maximum(load(scores, (row, 0), HEAD_LANES), peak)
     keep = exp((old_peak - peak) * ATTENTION_SCALE)
@@ -126,7 +131,7 @@ _SCORE_ROWS = _BLOCK + 1
 def attend(
     task: int, absorbed: Floats, heads: int, entries: Floats, position: Ints, partials: Floats, softmax: Floats
 ) -> None:
-    """Into partials [T, splits, H padded, 512] and softmax [T, splits, 2, H padded]."""
+    """Fills in partials [T, splits, H padded, 512] and softmax [T, splits, 2, H padded]."""
     splits = partials.shape[1]
     scores = scratch(np.float32, _SCORE_ROWS, HEAD_LANES)
     split = task % splits

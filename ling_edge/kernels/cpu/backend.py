@@ -1,3 +1,5 @@
+"""The CPU backend, which turns each of the model's operations into stages of Numba kernels."""
+
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
@@ -15,7 +17,6 @@ from ling_edge.kernels.cpu.codegen.compilation import Step
 from ling_edge.kernels.cpu.execution.program import Program
 from ling_edge.kernels.cpu.execution.scheduler import THREADS
 from ling_edge.kernels.cpu.jobs import Jobs, Stack, expert_stacks, jobs_by_route, jobs_in_turn
-from ling_edge.kernels.cpu.tile import TILE_ROWS
 from ling_edge.kernels.interface import (
     CACHE_WIDTH,
     DECODE_TOKENS,
@@ -38,7 +39,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _operation(method: Method) -> Method:
-    """What it stages runs as it returns, unless it is part of a batch or a recording."""
+    """Runs the stages that `method` adds as soon as it returns, unless they are being deferred or recorded."""
 
     @wraps(method)
     def deferred(self: "CpuBackend", *arguments: Any, **named: Any) -> Any:
@@ -48,6 +49,8 @@ def _operation(method: Method) -> Method:
 
 
 class CpuBackend:
+    """This backend runs the model on the processor's cores, from weights that stay mapped in their files."""
+
     device = torch.device("cpu")
     cache_dtype = torch.float32
     prefill_chunk = 512
@@ -56,12 +59,13 @@ class CpuBackend:
     def __init__(self) -> None:
         self._program = Program()
         self._deferring = False
-        self._coarse_heads: WeakKeyDictionary[Matrix, shortlist.CoarseHead] = WeakKeyDictionary()
+        self.shortlists: WeakKeyDictionary[Matrix, shortlist.Shortlist] = WeakKeyDictionary()  # by head
 
     def defer(self, work: Callable[[], Result], /) -> Result:
-        """Python is twice as fast when no weights have just streamed through its caches.
+        """Collects all the operations of `work`, and runs them in one call once it has returned.
 
-        It is no context manager, since Ctrl-C can leave one of those half closed.
+        Python is twice as fast when no weights have just passed through its caches. This is no context manager, since
+        Ctrl-C can leave one of those half closed.
         """
         if self._deferring:
             return work()
@@ -119,34 +123,23 @@ class CpuBackend:
 
     @_operation
     def score(self, x: Tensor, head: Matrix, norm: Norm, buffers: SamplingBuffers) -> Tensor:
-        if not shortlist.suits(head) or buffers.width > LEAST_DRAW_WIDTH:
+        if not shortlist.suits(head, len(x), buffers):
             return self.linear(x, head, norm=norm)
-        if head not in self._coarse_heads:
-            self._coarse_heads[head] = shortlist.coarsen(head)
-        coarse, margins = self._coarse_heads[head]
-        program = self._program
-        logits = self._linear(x, [coarse], norm)
-        blocks = Stack.of(head, len(margins))
-        form, values = self._operand(len(x), blocks)
-        jobs = []
-        for row, scores in zip(x, logits, strict=True):
-            empty = Jobs.empty(program, len(margins), len(margins))
-            choice = shortlist.choose(1, row, *norm, scores, buffers.bias, buffers.settings, margins, *empty[:3])
-            jobs.append(empty._replace(steps=(choice,)))
-        program.stage(operand.normalize(len(x), x, *norm, form, values), *(each.steps[0] for each in jobs))
-        rescored = logits.view(len(x), -1, TILE_ROWS)
-        program.stage(*(each.multiply(blocks, values[t : t + 1], rescored[t]) for t, each in enumerate(jobs)))
-        return logits[:, : head.rows]
+        if head not in self.shortlists:
+            self.shortlists[head] = shortlist.Shortlist(head)
+        return self.shortlists[head].score(self._program, x, norm, buffers)
 
     @_operation
     def route(self, x: Tensor, norm: Norm, router: Router, bank: ExpertBank) -> Routes:
         program = self._program
         logits = self._linear(x, [router.matrix], norm)
-        shape = (len(x), router.experts_per_token)
         work = program.empty(len(x), len(router.bias) + router.groups)
-        chosen = program.empty(*shape, dtype=torch.int32), program.empty(*shape)
-        program.stage(routing.select(len(x), logits, router.bias, router.groups_per_token, router.scale, work, *chosen))
-        return Routes(bank, *chosen)
+        experts = program.empty(len(x), router.experts_per_token, dtype=torch.int32)
+        weights = program.empty(len(x), router.experts_per_token)
+        program.stage(
+            routing.select(len(x), logits, router.bias, router.groups_per_token, router.scale, work, experts, weights)
+        )
+        return Routes(bank, experts, weights)
 
     @_operation
     def feed_forward(self, x: Tensor, norm: Norm, mlp: Mlp, routes: Routes | None) -> Tensor:
@@ -154,14 +147,15 @@ class CpuBackend:
         if routes and self.reads_ahead:
             program.call(partial(_read_ahead, routes))
         out = program.empty(*x.shape)
-        stacks = (Stack.of(mlp.gate_up), Stack.of(mlp.down))
-        paths = [self._swiglu(x, norm, *stacks, mlp.limit, self._jobs(len(x)), out, residual=x)]
+        gate_up = Stack.of(mlp.gate_up)
+        down = Stack.of(mlp.down)
+        paths = [self._swiglu(x, norm, gate_up, down, mlp.limit, self._jobs(len(x)), out, residual=x)]
         if routes:
             bank = routes.bank
             routed = program.empty(routes.experts.numel(), x.shape[1])
             jobs = jobs_by_route(program, routes)
             paths.append(self._swiglu(x, norm, *expert_stacks(bank), bank.limit, jobs, routed))
-        for stage in zip(*paths, strict=True):
+        for stage in zip(*paths, strict=True):  # the shared and the routed experts run side by side
             program.stage(*(step for steps in stage for step in steps))
         if routes:
             program.stage(routing.add_routed(len(x), routed, routes.weights, out))
@@ -191,8 +185,8 @@ class CpuBackend:
         heads = query.shape[1] // (HEAD + ROPE)
         rows = tokens * heads
         padded = heads + -heads % attention.HEAD_LANES
-        batches = -(-tokens // attention.TASK_TOKENS)
-        splits = THREADS if tokens <= DECODE_TOKENS else -(-4 * THREADS // batches)
+        token_blocks = -(-tokens // attention.TASK_TOKENS)
+        splits = THREADS if tokens <= DECODE_TOKENS else -(-4 * THREADS // token_blocks)
         program = self._program
         jobs = self._jobs(rows, heads)
         plain = program.empty(rows, HEAD)
@@ -200,18 +194,22 @@ class CpuBackend:
         split = attention.split_queries(tokens, query, cache.rotations, cache.position, plain, absorbed)
         program.stage(attention.append(tokens, compressed, *weights.latent_norm, *cache), split)
         program.stage(jobs.multiply(Stack.of(weights.key_up, heads), plain, absorbed))
-        parts = program.empty(tokens, splits, padded, LATENT), program.empty(tokens, splits, 2, padded)
-        program.stage(attention.attend(batches * splits, absorbed, heads, cache.entries, cache.position, *parts))
+        partials = program.empty(tokens, splits, padded, LATENT)
+        softmax = program.empty(tokens, splits, 2, padded)
+        program.stage(
+            attention.attend(token_blocks * splits, absorbed, heads, cache.entries, cache.position, partials, softmax)
+        )
         mixed = absorbed[:, :LATENT]
         out = program.empty(rows, HEAD)
-        program.stage(attention.merge(rows, *parts, cache.position, compressed[:, CACHE_WIDTH:], mixed))
+        program.stage(attention.merge(rows, partials, softmax, cache.position, compressed[:, CACHE_WIDTH:], mixed))
         program.stage(jobs.multiply(Stack.of(weights.value_up, heads), mixed, out))
         return out.view(tokens, -1)
 
     def _jobs(self, rows: int, matrices: int = 1) -> Jobs:
-        """The rows take the matrices in turn."""
+        """Returns jobs in which the rows take the matrices in turn."""
         jobs = jobs_in_turn(rows, matrices)
-        self._program.hold(jobs.table), self._program.hold(jobs.order)
+        self._program.hold(jobs.table)
+        self._program.hold(jobs.order)
         return jobs
 
     def _operand(self, rows: int, stack: Stack) -> tuple[int, Tensor]:
@@ -219,7 +217,7 @@ class CpuBackend:
         return form, self._program.empty(rows, operand.row_words(stack.columns, form))
 
     def _linear(self, x: Tensor, parts: list[Matrix], norm: Norm | None, residual: Tensor | None = None) -> Tensor:
-        """The last part's rows come with their padding."""
+        """Stages the products with all `parts`, side by side. The last part's rows come with their padding."""
         stacks = list(map(Stack.of, parts))
         jobs = self._jobs(len(x))
         start = 0
@@ -246,7 +244,7 @@ class CpuBackend:
         out: Tensor,
         residual: Tensor | None = None,
     ) -> list[list[Step]]:
-        """The steps of its four stages."""
+        """Returns the steps of each of a SwiGLU's four stages."""
         form, inputs = self._operand(len(x), gate_up)
         _, activated = self._operand(len(out), down)
         projected = self._program.empty(len(out), gate_up.rows)
@@ -259,6 +257,6 @@ class CpuBackend:
 
 
 def _read_ahead(routes: Routes) -> None:
-    """In the order in which the kernels take the experts, so that the first are computed while the last arrive."""
+    """Asks the disk for the experts in the kernels' order, so that the first are computed while the last arrive."""
     for expert in sorted(set(routes.experts.flatten().tolist())):
         host_memory.read_ahead(routes.bank.pool[routes.bank.slots[expert]])

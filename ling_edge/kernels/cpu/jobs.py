@@ -1,4 +1,4 @@
-"""Which rows of a result go through which matrix of a stack: the matrix product as the backend asks for it."""
+"""Describes a grouped matrix product: which rows of the result go through which matrix of a stack."""
 
 import functools
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _SCHEME_NUMBERS = {scheme.code: number for number, scheme in enumerate(SCHEMES)}
 
 
 class Stack(NamedTuple):
-    """Matrices of one shape."""
+    """A stack is a number of packed matrices of one shape, such as a layer's experts."""
 
     tiles: Tensor  # uint8 [matrices, tiles, tile bytes]
     scheme: Scheme
@@ -31,7 +31,7 @@ class Stack(NamedTuple):
 
 
 def expert_stacks(bank: ExpertBank) -> tuple[Stack, Stack]:
-    """gate_up and down, by slot."""
+    """Returns the gate_up and the down matrices, each indexed by slot."""
     pool = bank.pool
     layout = bank.layout
 
@@ -44,6 +44,8 @@ def expert_stacks(bank: ExpertBank) -> tuple[Stack, Stack]:
 
 
 class Jobs(NamedTuple):
+    """Jobs are the work of one grouped product. Each takes some rows of the result through one matrix."""
+
     table: Tensor  # int64 [jobs, 3]: a matrix, and its start and end in `order`
     order: Tensor  # int64: rows of the result
     total: Tensor  # int64 [1]: how much of the table is used
@@ -55,14 +57,19 @@ class Jobs(NamedTuple):
         return cls(words(jobs, 3), words(rows), words(1))
 
     def multiply(self, stack: Stack, x: Tensor, out: Tensor, residual: Tensor | None = None) -> Step:
-        matrices = stack.tiles, _SCHEME_NUMBERS[stack.scheme.code], stack.columns
-        step = matmul.multiply(stack.rows // TILE_ROWS, *matrices, self.table, self.order, x, residual, out)
+        scheme = _SCHEME_NUMBERS[stack.scheme.code]
+        tasks_per_job = stack.rows // TILE_ROWS
+        step = matmul.multiply(
+            tasks_per_job, stack.tiles, scheme, stack.columns, self.table, self.order, x, residual, out
+        )
         return step._replace(times=self.total)
 
 
-def _arranged(program: Program, rows: int, matrices: int, *choice: Tensor | None) -> Jobs:
+def _arranged(program: Program, rows: int, matrices: int, choice: Tensor | None, slots: Tensor | None) -> Jobs:
     jobs = Jobs.empty(program, matrices + rows // matmul.JOB_ROWS, rows)
-    return jobs._replace(steps=(matmul.arrange(1, *choice, program.empty(matrices, dtype=torch.int64), *jobs[:3]),))
+    places = program.empty(matrices, dtype=torch.int64)
+    arrange = matmul.arrange(1, choice, slots, places, jobs.table, jobs.order, jobs.total)
+    return jobs._replace(steps=(arrange,))
 
 
 def jobs_by_route(program: Program, routes: Routes) -> Jobs:
@@ -71,7 +78,9 @@ def jobs_by_route(program: Program, routes: Routes) -> Jobs:
 
 @functools.lru_cache(maxsize=32)
 def jobs_in_turn(rows: int, matrices: int) -> Jobs:
-    jobs = _arranged(program := Program(), rows, matrices, None, None)
+    """Returns finished jobs in which row i goes through matrix i % `matrices`."""
+    program = Program()
+    jobs = _arranged(program, rows, matrices, None, None)
     program.stage(*jobs.steps)
     program.run()
     return jobs._replace(steps=())

@@ -28,15 +28,15 @@ def _convolve(projected: Floats, window: Floats, taps: Floats, token: int, colum
 
 
 @inline
-def _recur(source: Floats, held: Floats, column: int, inputs: Floats, count: int, out: Floats) -> None:
-    """Brings a strip of the memory [128, 128] into `held`, and applies the tokens to it there.
+def _recur(source: Floats, strip: Floats, column: int, inputs: Floats, count: int, out: Floats) -> None:
+    """Brings a strip of the memory [128, 128] into `strip`, and applies the tokens to it there.
 
     Each sweep applies one token and already predicts the next one's value.
     """
     predicted = splat(0, STRIP)
     for key in range(HEAD):
         row = load(source, (key, column), STRIP)
-        store(held, (key, 0), row)
+        store(strip, (key, 0), row)
         predicted = fma(row, load(inputs, (0, _DECAYED_KEY + key), 1), predicted)
     for t in range(count):
         update = (load(inputs, (t, _VALUE + column), STRIP) - predicted) * inputs[t, _BETA]
@@ -44,9 +44,9 @@ def _recur(source: Floats, held: Floats, column: int, inputs: Floats, count: int
         predicted = splat(0, STRIP)
         following = min(t + 1, count - 1)
         for key in range(HEAD):
-            row = load(held, (key, 0), STRIP) * load(inputs, (t, _DECAY + key), 1)
+            row = load(strip, (key, 0), STRIP) * load(inputs, (t, _DECAY + key), 1)
             row = fma(update, load(inputs, (t, _KEY + key), 1), row)
-            store(held, (key, 0), row)
+            store(strip, (key, 0), row)
             read = fma(row, load(inputs, (t, _QUERY + key), 1), read)
             predicted = fma(row, load(inputs, (following, _DECAYED_KEY + key), 1), predicted)
         store(out, (t, column), read)
@@ -72,7 +72,7 @@ def recur(
     columns = HEAD // parts
     start = head * HEAD
     inputs = scratch(np.float32, _BLOCK, _INPUTS)
-    held = scratch(np.float32, HEAD, STRIP)
+    strip = scratch(np.float32, HEAD, STRIP)
     spare = scratch(np.float32, HEAD, HEAD)
     source = memory[head]
     target = memory[head] if advance else spare
@@ -99,9 +99,9 @@ def recur(
             store(inputs, (t, _DECAYED_KEY), unit * load(inputs, (t, _DECAY), HEAD))
             store(inputs, (t, _BETA), sigmoid(load(projected, (first + t, 5 * width + head), 1)))
         for column in range(task % parts * columns, (task % parts + 1) * columns, STRIP):
-            _recur(source, held, column, inputs, count, out[first:, start:])
+            _recur(source, strip, column, inputs, count, out[first:, start:])
             for row in range(HEAD):
-                store(target, (row, column), load(held, (row, 0), STRIP))
+                store(target, (row, column), load(strip, (row, 0), STRIP))
         source = target
 
 

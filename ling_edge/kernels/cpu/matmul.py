@@ -11,29 +11,36 @@ from ling_edge.kernels.cpu.tile import FETCHES, LINE, MOST_TOKENS, TILE_ROWS, mu
 JOB_ROWS = 64  # so that they stay in the second-level cache
 
 
+@inline
+def _matrix_of(row: int, choice: Ints, matrices: int) -> int:
+    routes = choice.shape[1]
+    return choice[row // routes, row % routes] if routes else row % matrices
+
+
 @kernel("i4[:, :], i4[:], i8[:], i8[:, :], i8[:], i8[:]")
 def arrange(task: int, choice: Ints, slots: Ints, places: Ints, jobs: Ints, order: Ints, count: Ints) -> None:
     """Sorts the results' rows by matrix into `order`, and cuts that into `count` jobs: a matrix, a start and an end.
 
     The rows' matrices are slots[choice], or with neither of those each matrix in turn. `places` has a word for each.
     """
-    routes = choice.shape[1]
     places[:] = 0
     for row in range(len(order)):
-        places[choice[row // routes, row % routes] if routes else row % len(places)] += 1
+        places[_matrix_of(row, choice, len(places))] += 1
     made = end = 0
     for matrix in range(len(places)):
-        places[matrix], end = end, end + places[matrix]
-        for first in range(places[matrix], end, JOB_ROWS):
-            jobs[made, 0] = slots[matrix] if routes else matrix
+        start = end
+        end += places[matrix]
+        places[matrix] = start  # from the count of its rows to where the next of them goes
+        for first in range(start, end, JOB_ROWS):
+            jobs[made, 0] = slots[matrix] if len(slots) else matrix
             jobs[made, 1] = first
             jobs[made, 2] = min(first + JOB_ROWS, end)
-            made = made + 1
+            made += 1
     count[0] = made
     for row in range(len(order)):
-        matrix = choice[row // routes, row % routes] if routes else row % len(places)
+        matrix = _matrix_of(row, choice, len(places))
         order[places[matrix]] = row
-        places[matrix] = places[matrix] + 1
+        places[matrix] += 1
 
 
 @inline
@@ -82,12 +89,15 @@ def multiply(
         stride = min(-(-unfetched * tokens // ((end - first) * fetches)), LINE)
         for token in range(tokens):
             row = order[first + token]
-            rows[token, 0], rows[token, 1] = address(operand, (row // share, 0)), address(out, (row, column))
+            rows[token, 0] = address(operand, (row // share, 0))
+            rows[token, 1] = address(out, (row, column))
             for line in range(0, TILE_ROWS, TILE):
                 prefetch(out, (row, column + line))
         multiply_tile(scheme, tiles, columns, tokens, address(rows, (0, 0)), coming, stride)
-        for row in order[first : first + tokens] if len(residual) else order[:0]:
-            store(out, (row, column), load(out, (row, column), TILE_ROWS) + load(residual, (row, column), TILE_ROWS))
-        first = first + tokens
+        if len(residual):
+            for row in order[first : first + tokens]:
+                place = row, column
+                store(out, place, load(out, place, TILE_ROWS) + load(residual, place, TILE_ROWS))
+        first += tokens
         unfetched = max(unfetched - stride * fetches, 0)
         coming += stride * fetches * TILE_ROWS // TILE

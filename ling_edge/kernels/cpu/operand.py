@@ -49,7 +49,9 @@ _BYTE_ZERO = 0 if ISA.centres_bytes else INT8.zero
 
 
 def form_for(scheme: Scheme) -> int:
-    return ROTATED_INTEGERS if scheme is ROTATED else INTEGERS if scheme.zero else FLOATS
+    if scheme is ROTATED:
+        return ROTATED_INTEGERS
+    return INTEGERS if scheme.zero else FLOATS
 
 
 def row_words(columns: int, form: int) -> int:
@@ -83,7 +85,7 @@ _put_group = _rounder(GROUP // RUN)
 
 
 @inline
-def _run(x: Floats, weight: Floats, factor: np.float32, column: int, form: int) -> Any:
+def _load_run(x: Floats, weight: Floats, factor: np.float32, column: int, form: int) -> Any:
     values = load(x, column, RUN)
     if len(weight):
         values = values * factor * load(weight, column, RUN)
@@ -94,25 +96,26 @@ def _run(x: Floats, weight: Floats, factor: np.float32, column: int, form: int) 
 def _prepare(x: Floats, weight: Floats, factor: np.float32, form: int, row: Floats) -> None:
     if form == FLOATS:
         for column in range(0, len(x), RUN):
-            store(row, column, _run(x, weight, factor, column, form))
+            store(row, column, _load_run(x, weight, factor, column, form))
         return
     sizes = splat(0, RUN)
     group = scratch(np.float32, 1, GROUP)
     for column in range(0, len(x), RUN):
-        sizes = sizes + magnitude(_run(x, weight, factor, column, form))
+        sizes = sizes + magnitude(_load_run(x, weight, factor, column, form))
     limit = total(sizes) / len(x) * (_OUTLYING_ROTATED if form == ROTATED_INTEGERS else _OUTLYING)
     count_word = len(x) // GROUP * GROUP_WORDS
     count = 0
     for first in range(0, len(x), GROUP):
         for column in range(0, GROUP, RUN):
-            store(group, (0, column), _run(x, weight, factor, first + column, form))
-        for column in range(0, GROUP if largest(magnitude(load(group, (0, 0), GROUP))) > limit else 0, RUN):
-            values = load(group, (0, column), RUN)
-            if largest(magnitude(values)) > limit:
-                start = count_word + 1 + count * OUTLIER_WORDS
-                count = count + 1
-                store(group, (0, column), _put_run(row, start, values, form))
-                store_int32(row, start + OUTLIER_WORDS - 1, splat((first + column) // RUN, 1))
+            store(group, (0, column), _load_run(x, weight, factor, first + column, form))
+        if largest(magnitude(load(group, (0, 0), GROUP))) > limit:
+            for column in range(0, GROUP, RUN):
+                values = load(group, (0, column), RUN)
+                if largest(magnitude(values)) > limit:
+                    start = count_word + 1 + count * OUTLIER_WORDS
+                    count += 1
+                    store(group, (0, column), _put_run(row, start, values, form))
+                    store_int32(row, start + OUTLIER_WORDS - 1, splat((first + column) // RUN, 1))
         _put_group(row, first // GROUP * GROUP_WORDS, load(group, (0, 0), GROUP), form)
     store_int32(row, count_word, splat(count, 1))
 
@@ -128,13 +131,14 @@ def inverse_rms(x: Floats, epsilon: float) -> np.float32:
 
 @kernel("f4[:, :], f4[:], f8, i8, f4[:, :]")
 def normalize(token: int, x: Floats, weight: Floats, epsilon: float, form: int, operand: Floats) -> None:
-    """An empty `weight` means no norm."""
-    _prepare(x[token], weight, inverse_rms(x[token], epsilon) if len(weight) else np.float32(1), form, operand[token])
+    """Makes an operand of RMSNorm(x), or of x itself if `weight` is empty."""
+    factor = inverse_rms(x[token], epsilon) if len(weight) else np.float32(1)
+    _prepare(x[token], weight, factor, form, operand[token])
 
 
 @kernel("f4[:, :], f8, i8, f4[:, :]")
 def activate(token: int, gate_up: Floats, limit: float, form: int, operand: Floats) -> None:
-    """Overwrites the gates."""
+    """Makes an operand of the clamped SwiGLU, which overwrites the gates on the way."""
     row = gate_up[token]
     width = gate_up.shape[1] // 2
     for column in range(0, width, RUN):

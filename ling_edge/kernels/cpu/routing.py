@@ -9,8 +9,8 @@ _LANES = 16
 
 
 @inline
-def _take_best(values: Floats) -> int:
-    """The first index of the largest value, which is then struck out. Always a valid index, NaN or not."""
+def take_best(values: Floats) -> int:
+    """Strikes out the largest value and returns its first index, which is valid even among NaNs."""
     best, most = 0, values[0]
     for index in range(1, len(values)):
         if values[index] > most:
@@ -39,17 +39,18 @@ def select(
     for group in range(len(merits)):
         first = second = np.float32(-np.inf)
         for expert in range(group * size, (group + 1) * size):
-            biased[expert] = score = logits[token, expert] + bias[expert]
+            score = logits[token, expert] + bias[expert]
+            biased[expert] = score
             first, second = max(first, score), max(second, min(first, score))
         merits[group] = first + second
     for _ in range(groups_per_token):
-        _take_best(merits)
+        take_best(merits)
     for group in range(len(merits)):
         if merits[group] != -np.inf:
             biased[group * size : (group + 1) * size] = -np.inf
     weight_sum = 1e-20
     for place in range(experts.shape[1]):
-        experts[token, place] = _take_best(biased)
+        experts[token, place] = take_best(biased)
         weight_sum += logits[token, experts[token, place]]
     for place in range(experts.shape[1]):
         weights[token, place] = logits[token, experts[token, place]] * scale / weight_sum

@@ -12,7 +12,8 @@ _LANES = 64
 @inline
 def best_scores(logits: Floats, bias: Floats, best: Floats, tokens: Ints) -> bool:
     """Fills `best` in falling order, and says whether the scores can be drawn from."""
-    best[:], last = -np.inf, len(best) - 1
+    best[:] = -np.inf
+    last = len(best) - 1
     for first in range(0, len(bias), _LANES):
         if first + _LANES <= len(bias):
             scores = load(logits, first, _LANES) + load(bias, first, _LANES)
@@ -27,7 +28,7 @@ def best_scores(logits: Floats, bias: Floats, best: Floats, tokens: Ints) -> boo
                 while place and score > best[place - 1]:
                     best[place] = best[place - 1]
                     tokens[place] = tokens[place - 1]
-                    place = place - 1
+                    place -= 1
                 best[place] = score
                 tokens[place] = token
     return best[0] > -np.inf
@@ -35,7 +36,7 @@ def best_scores(logits: Floats, bias: Floats, best: Floats, tokens: Ints) -> boo
 
 @kernel("f4[:], f4[:], f8[:], f8[:], i4[:], i8[:]")
 def draw(_: int, logits: Floats, bias: Floats, settings: Floats, uniforms: Floats, position: Ints, out: Ints) -> None:
-    """For a top-k of up to LEAST_DRAW_WIDTH."""
+    """Draws with a top-k of up to LEAST_DRAW_WIDTH. The token is -1 if the scores are not finite."""
     temperature = settings[0]
     top_p = settings[1]
     count = np.int64(settings[2])
@@ -47,7 +48,8 @@ def draw(_: int, logits: Floats, bias: Floats, settings: Floats, uniforms: Float
     top = best[0]
     running = 0.0
     for place in range(count):  # from scores to the running sum of their weights
-        best[place] = running = running + np.exp((best[place] - top) / temperature)
+        running += np.exp((best[place] - top) / temperature)
+        best[place] = running
     kept = drawn = 0
     while kept < count - 1 and best[kept] < top_p * running:
         kept += 1

@@ -1,6 +1,7 @@
-"""Scores the vocabulary with the upper four bits of an int8 head, then exactly wherever a draw could land.
+"""Scores the vocabulary with a 4-bit copy of the head, and then exactly only where a draw could land.
 
-The head is a quarter of the bytes that a token of tiny reads.
+The head is a quarter of the bytes that a token of tiny reads. Where too many of its blocks have to be scored again, the
+shortlist stands aside, and the whole head is scored as if there were none.
 """
 
 from typing import NamedTuple
@@ -9,89 +10,210 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ling_edge.format.schemes import INT8, SHIFTED, TILE, Matrix
-from ling_edge.kernels.cpu.codegen.compilation import Floats, Ints, kernel, scratch
-from ling_edge.kernels.cpu.codegen.vector import largest, load
-from ling_edge.kernels.cpu.execution.program import run_alone
+from ling_edge.format.schemes import INT8, Matrix
+from ling_edge.kernels.cpu import operand
+from ling_edge.kernels.cpu.coarse_head import centred_score, coarsen, scale_bits
+from ling_edge.kernels.cpu.codegen.compilation import Bytes, Floats, Ints, kernel, scratch
+from ling_edge.kernels.cpu.codegen.vector import fma, largest, load, maximum, splat, store, total
+from ling_edge.kernels.cpu.execution.program import Program
+from ling_edge.kernels.cpu.jobs import Jobs, Stack, jobs_in_turn
 from ling_edge.kernels.cpu.operand import inverse_rms
+from ling_edge.kernels.cpu.routing import take_best
 from ling_edge.kernels.cpu.sampling import best_scores
 from ling_edge.kernels.cpu.tile import TILE_ROWS
-from ling_edge.kernels.interface import LEAST_DRAW_WIDTH
+from ling_edge.kernels.interface import LEAST_DRAW_WIDTH, Norm, SamplingBuffers
 
 _LEAST_ROWS = 16384
-# What the lower bits add to a score is a sum of many small independent terms. To be missed, a token must lose this many
-# of their deviations to the last candidate, which happens less than once in a million near-ties.
-_DEVIATIONS = 7
-_LOW_BITS_DEVIATION = (255 / 12) ** 0.5
+_MOST_TOKENS = 2  # with more, arithmetic bounds the product, and fewer bytes gain nothing
+# A coarse score's error is a sum of many small independent terms. To be missed, a token of the top-k must be underrated
+# by this many deviations, which happens less than once in a million near-ties.
+_DEVIATIONS = 5
+_SPARE_CANDIDATES = 16  # beyond the top-k, for those that the coarse scores have overrated
+_MOST_CANDIDATES = LEAST_DRAW_WIDTH + _SPARE_CANDIDATES
+_MARK_PARTS = 4  # tasks for each token
+_BREAK_EVEN = 0.35  # of the blocks. The copy has 52% of the head's bytes, and scattered blocks are slower to read.
+_SMOOTHING = 1 / 16
+# The passes between two tries while it stands aside. They double with each try that fails.
+_FIRST_PAUSE = 4
+_LONGEST_PAUSE = 256
+
+# A ledger's entries: the recent share of blocks that were rescored, the passes for which the shortlist still stands
+# aside, the length of its last pause, and then the fields of `Totals`.
+_RECENT_SHARE, _PAUSE, _LAST_PAUSE, _PASSES, _COARSE_PASSES, _EXACT_HEADS, _LEDGER_SIZE = range(7)
 
 
-class CoarseHead(NamedTuple):
-    matrix: Matrix
-    margins: Tensor  # for each TILE_ROWS rows, and an input of length 1
+class Totals(NamedTuple):
+    """These count what a shortlist has done."""
+
+    passes: float
+    coarse_passes: float  # those in which it did not stand aside
+    exact_heads: float  # the blocks that were scored exactly, in whole heads
 
 
-def suits(head: Matrix) -> bool:
-    return head.scheme is INT8 and head.rows >= _LEAST_ROWS
+def suits(head: Matrix, tokens: int, buffers: SamplingBuffers) -> bool:
+    large = head.scheme is INT8 and head.rows >= _LEAST_ROWS
+    return large and tokens <= _MOST_TOKENS and buffers.width <= LEAST_DRAW_WIDTH
 
 
-def saved_bytes(head: Matrix) -> int:
-    """At most: the rows that are scored again are few, and not counted."""
-    return suits(head) * len(head.tiles) * (INT8.tile_bytes(head.columns) - SHIFTED.tile_bytes(head.columns))
+class Shortlist:
+    """A shortlist scores one head. The kernels keep its ledger, so a recorded pass can stand aside and come back."""
+
+    def __init__(self, head: Matrix) -> None:
+        self._coarse = coarsen(head)
+        self._rows = head.rows
+        self._codes = head.tiles
+        self._scales = scale_bits(head)
+        self._blocks = Stack.of(head, Stack.of(head).rows // TILE_ROWS)
+        self._ledgers = torch.zeros(_MOST_TOKENS, _LEDGER_SIZE, dtype=torch.float64)  # by the tokens in a pass
+
+    def totals(self) -> Totals:
+        return Totals(*self._ledgers[:, _PASSES:].sum(0).tolist())
+
+    def share_read(self) -> float:
+        """Returns the bytes that the mean pass has read, over those of the head."""
+        totals = self.totals()
+        copy_share = self._coarse.matrix.tiles.nbytes / self._blocks.tiles.nbytes
+        return (totals.coarse_passes * copy_share + totals.exact_heads) / max(totals.passes, 1)
+
+    def score(self, program: Program, x: Tensor, norm: Norm, buffers: SamplingBuffers) -> Tensor:
+        """Stages the logits [T, vocabulary]. They are exact for the top-k, and elsewhere exact or minus infinity."""
+        tokens, columns = x.shape
+        blocks = len(self._blocks.tiles)
+        coarse = self._coarse
+        ledger = self._ledgers[tokens - 1]
+        inputs = program.empty(tokens, operand.row_words(columns, operand.INTEGERS))
+        logits = program.empty(tokens, blocks * TILE_ROWS)
+
+        # The coarse product has one job, or none while the shortlist stands aside.
+        whole = jobs_in_turn(tokens, 1)._replace(total=program.empty(1, dtype=torch.int64))
+        program.hold(whole.table)
+        program.hold(whole.order)
+        program.stage(operand.normalize(tokens, x, *norm, operand.INTEGERS, inputs), _decide(1, ledger, whole.total))
+        program.stage(whole.multiply(Stack.of(coarse.matrix), inputs, logits))
+
+        thresholds = program.empty(tokens)
+        centred_head = self._codes, self._scales, coarse.mean_row
+        sampling = buffers.bias, buffers.settings
+        program.stage(_find_threshold(tokens, whole.total, x, *norm, *centred_head, *sampling, logits, thresholds))
+        wanted = program.empty(tokens, blocks, dtype=torch.int32)
+        variances = coarse.row_variances, coarse.column_variances
+        program.stage(_mark(tokens * _MARK_PARTS, thresholds, x, *norm, *variances, buffers.bias, logits, wanted))
+
+        jobs = Jobs.empty(program, blocks, blocks * tokens)
+        program.stage(_list_jobs(1, whole.total, wanted, ledger, jobs.table, jobs.order, jobs.total))
+        program.stage(jobs.multiply(self._blocks, inputs, logits.view(-1, TILE_ROWS)))
+        return logits[:, : self._rows]
 
 
-def coarsen(head: Matrix) -> CoarseHead:
-    shape = SHIFTED.packed_shape(head.rows, head.columns)
-    words = SHIFTED.code_bytes(head.columns) // 4
-    tiles = torch.from_numpy(np.empty(shape, np.uint8))  # numpy asks for huge pages
-    run_alone(_upper_nibbles(len(tiles), head.tiles.view(torch.int32), tiles.view(torch.int32)[:, :words]))
-    scales = head.tiles[:, INT8.code_bytes(head.columns) :].view(torch.bfloat16)  # [tiles, groups x 16 rows]
-    tiles[:, 4 * words :].view(torch.bfloat16).copy_(torch.cat([16 * scales, (INT8.zero - 7.5) * scales], dim=1))
-    sizes = scales.float().unflatten(1, (-1, TILE)).square().mean(1).sqrt().view(-1, TILE_ROWS).amax(1)
-    return CoarseHead(Matrix(tiles, SHIFTED, head.rows, head.columns), _DEVIATIONS * _LOW_BITS_DEVIATION * sizes)
+@kernel("f8[:], i8[:]")
+def _decide(task: int, ledger: Floats, coarse_jobs: Ints) -> None:
+    coarse_jobs[0] = ledger[_PAUSE] == 0
 
 
-@kernel("i4[:, :], i4[:, :]")
-def _upper_nibbles(tile: int, octets: Ints, nibbles: Ints) -> None:
-    for line in range(0, nibbles.shape[1], TILE):
-        first = octets[tile, 2 * line :]
-        second = octets[tile, 2 * line + TILE :]
-        out = nibbles[tile, line:]
-        for row in range(TILE):
-            out[row] = first[row] >> 4 & 0x0F0F0F0F | second[row] & ~0x0F0F0F0F
-
-
-@kernel("f4[:], f4[:], f8, f4[:], f4[:], f8[:], f4[:], i8[:, :], i8[:], i8[:]")
-def choose(
-    task: int,
+@kernel("i8[:], f4[:, :], f4[:], f8, u1[:, :], i2[:, :], f4[:], f4[:], f8[:], f4[:, :], f4[:]")
+def _find_threshold(
+    token: int,
+    coarse_jobs: Ints,
     x: Floats,
     weight: Floats,
     epsilon: float,
-    logits: Floats,
+    codes: Bytes,
+    scales: Ints,
+    mean_row: Floats,
     bias: Floats,
     settings: Floats,
-    margins: Floats,
-    jobs: Ints,
-    order: Ints,
-    count: Ints,
+    logits: Floats,
+    thresholds: Floats,
 ) -> None:
-    """A job of the matrix product for each block of rows that may hold one of the top-k."""
-    best = scratch(np.float64, 1, LEAST_DRAW_WIDTH)[0]
-    tokens = scratch(np.int64, 1, LEAST_DRAW_WIDTH)[0]
+    """Finds a centred score that the top-k are sure to reach: the k-th best true score among the best coarse ones.
+
+    It is NaN where every block is to be scored, as when scores are not finite, which the draw has to report.
+    """
     top_k = np.int64(settings[2])
-    squares = 0.0
-    made = 0
-    for column in range(len(x)):
-        squares += np.float64(x[column] * weight[column]) ** 2
-    length = np.sqrt(squares) * inverse_rms(x, epsilon)
-    for block in range(len(margins) if best_scores(logits, bias, best[:top_k], tokens) else 0):
+    best = scratch(np.float64, 1, _MOST_CANDIDATES)[0][: top_k + _SPARE_CANDIDATES]
+    candidates = scratch(np.int64, 1, _MOST_CANDIDATES)[0]
+    thresholds[token] = np.nan
+    if not coarse_jobs[0] or not best_scores(logits[token], bias, best, candidates):
+        return
+    factor = inverse_rms(x[token], epsilon)
+    for place in range(len(best)):
+        if best[place] > -np.inf:
+            row = candidates[place]
+            best[place] = factor * centred_score(codes, scales, mean_row, row, x[token], weight) + bias[row]
+    for _ in range(top_k - 1):
+        take_best(best)
+    threshold = -3e38  # finite, since fewer than k tokens may be allowed
+    for score in best:
+        threshold = max(threshold, score)
+    thresholds[token] = threshold
+
+
+@kernel("f4[:], f4[:, :], f4[:], f8, f4[:], f4[:], f4[:], f4[:, :], i4[:, :]")
+def _mark(
+    task: int,
+    thresholds: Floats,
+    x: Floats,
+    weight: Floats,
+    epsilon: float,
+    row_variances: Floats,
+    column_variances: Floats,
+    bias: Floats,
+    logits: Floats,
+    wanted: Ints,
+) -> None:
+    """Sets `wanted` for each block that may reach the threshold, and rules the other blocks' logits out."""
+    token, part = divmod(task, _MARK_PARTS)
+    sums = splat(0, TILE_ROWS)
+    for column in range(0, len(weight), TILE_ROWS):
+        weighted = load(x, (token, column), TILE_ROWS) * load(weight, column, TILE_ROWS)
+        sums = fma(weighted * weighted, load(column_variances, column, TILE_ROWS), sums)
+    reach = total(sums) * (_DEVIATIONS * inverse_rms(x[token], epsilon)) ** 2
+    blocks = wanted.shape[1]
+    for block in range(blocks * part // _MARK_PARTS, blocks * (part + 1) // _MARK_PARTS):
         first = block * TILE_ROWS
-        peak = np.float32(np.inf)  # for the head's padding, which the bias does not cover
-        if first + TILE_ROWS <= len(bias):
-            peak = largest(load(logits, first, TILE_ROWS) + load(bias, first, TILE_ROWS))
-        if peak + margins[block] * length > best[top_k - 1]:
+        wanted[token, block] = 1
+        if np.isnan(thresholds[token]) or first + TILE_ROWS > len(bias):  # the bias does not cover the padding
+            continue
+        scores = load(logits, (token, first), TILE_ROWS) + load(bias, first, TILE_ROWS)
+        gaps = maximum(thresholds[token] - scores, 0)
+        squared_margins = load(row_variances, first, TILE_ROWS) * reach
+        if largest(squared_margins - gaps * gaps) < 0:
+            wanted[token, block] = 0
+            store(logits, (token, first), splat(-np.inf, TILE_ROWS))
+
+
+@kernel("i8[:], i4[:, :], f8[:], i8[:, :], i8[:], i8[:]")
+def _list_jobs(
+    task: int, coarse_jobs: Ints, wanted: Ints, ledger: Floats, jobs: Ints, order: Ints, count: Ints
+) -> None:
+    """Makes a job of each block that any token wants, and enters the pass in the ledger."""
+    tokens, blocks = wanted.shape
+    made = 0
+    end = 0
+    for block in range(blocks):
+        start = end
+        for token in range(tokens):
+            if wanted[token, block]:
+                order[end] = token * blocks + block
+                end += 1
+        if end > start:
             jobs[made, 0] = block
-            jobs[made, 1] = made
-            jobs[made, 2] = made + 1
-            order[made] = block
-            made = made + 1
+            jobs[made, 1] = start
+            jobs[made, 2] = end
+            made += 1
     count[0] = made
+
+    share = made / blocks
+    ledger[_PASSES] += 1
+    ledger[_EXACT_HEADS] += share
+    if not coarse_jobs[0]:
+        ledger[_PAUSE] -= 1
+        return
+    ledger[_COARSE_PASSES] += 1
+    ledger[_RECENT_SHARE] += _SMOOTHING * (share - ledger[_RECENT_SHARE])
+    if ledger[_RECENT_SHARE] > _BREAK_EVEN:
+        ledger[_PAUSE] = min(max(2 * ledger[_LAST_PAUSE], _FIRST_PAUSE), _LONGEST_PAUSE)
+        ledger[_LAST_PAUSE] = ledger[_PAUSE]
+        ledger[_RECENT_SHARE] = _BREAK_EVEN  # so that the next try alone decides whether it comes back
+    else:
+        ledger[_LAST_PAUSE] = 0

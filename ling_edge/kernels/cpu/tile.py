@@ -34,17 +34,20 @@ from ling_edge.kernels.cpu.operand import GROUP, GROUP_WORDS, OUTLIER_WORDS, RUN
 TILE_ROWS = ISA.lanes * ISA.vectors
 MOST_TOKENS = ISA.most_tokens
 LINE = 4 * TILE  # bytes: one word of each row of a tile, and a cache line
-# For each GROUP columns: one with every line of codes, and one with every reading of the first side.
+# By scheme, the prefetches for each GROUP columns: one for each line of codes and each reading of the scales.
 FETCHES = np.array([GROUP * s.bits // 32 + (GROUP // RUN if s.bits == 4 else len(s.metadata)) for s in SCHEMES])
 
 _WORDS = ir.VectorType(INT32, ISA.lanes)
 _FLOATS = ir.VectorType(FLOAT, ISA.lanes)
 _OCTETS = vector.INT8.as_pointer()
+_PART = 1 / schemes.ZERO_PARTS
 
 Cells = dict[tuple[int, int], ir.Value]  # by token and vector of rows
 
 
 class _Emitter:
+    """Emits the product of one register tile, for one scheme and one number of tokens."""
+
     def __init__(self, builder: ir.IRBuilder, scheme: Scheme, tiles: ir.Value, columns: ir.Value, tokens: int) -> None:
         self.builder = builder
         self.scheme = scheme
@@ -56,7 +59,7 @@ class _Emitter:
         self.coming: tuple[ir.Value, ir.Value] | None = None  # a variable with the address to prefetch, and its stride
 
     def metadata_offset(self, field: int) -> ir.Value:
-        """It grows evenly with the columns, from what the sides that cover a whole row take."""
+        """Emits where a field of the scale metadata starts in a tile. That is linear in the columns."""
         one, two = (self.scheme.metadata_offset(field, steps * WIDTH_STEP) for steps in (1, 2))
         return self.builder.add(self.times(self.over(self.columns, WIDTH_STEP), two - one), INT64(2 * one - two))
 
@@ -88,22 +91,25 @@ class _Emitter:
             yield loop.index
 
     def fetch(self) -> None:
-        """One stream through the tiles to come is faster than one for each."""
-        for variable, stride in [self.coming] * (TILE_ROWS // TILE) if self.coming else ():
+        """Emits the next prefetches. One run of them through all the tiles to come is faster than one for each."""
+        if not self.coming:
+            return
+        variable, stride = self.coming
+        for _ in range(TILE_ROWS // TILE):
             address = self.builder.load(variable)
             vector.emit_prefetch(self.builder, address)
             self.builder.store(self.builder.gep(address, [stride]), variable)
 
     def words(self, first_line: ir.Value, line: int) -> list[ir.Value]:
-        """One word of each row, per vector of rows."""
+        """Loads one word of codes of each row, for each vector of rows."""
         self.fetch()
         return [
             self.read(self.at(tile, first_line, LINE), line * LINE + 4 * (number * ISA.lanes % TILE), _WORDS)
             for number, tile in enumerate(self.tiles)
         ]
 
-    def field(self, field: int, group: ir.Value) -> list[ir.Value]:
-        """One group's entries, per vector of rows: floats, or the bits of int16."""
+    def metadata(self, field: int, group: ir.Value) -> list[ir.Value]:
+        """Loads one group's scale metadata for each vector of rows, as floats or as the bits of int16."""
         builder = self.builder
         dtype = self.scheme.metadata[field].dtype
         vectors = []
@@ -127,8 +133,9 @@ class _Emitter:
                 runs = GROUP // RUN
                 self.add_record([self.at(row, group, 4 * GROUP_WORDS) for row in inputs], self.times(group, runs), runs)
             else:
-                self.add_floats(sums := self.variables(_FLOATS(None)), inputs, group, INT64(GROUP))
-                scales = self.field(0, group)
+                sums = self.variables(_FLOATS(None))
+                self.add_floats(sums, inputs, group, INT64(GROUP))
+                scales = self.metadata(0, group)
                 for cell in self.cells:
                     self.update(self.totals[cell], _add_product, self.builder.load(sums[cell]), scales[cell[1]])
 
@@ -140,21 +147,22 @@ class _Emitter:
             self.add_record([record], run, 1)
 
     def add_record(self, records: list[ir.Value], first_run: ir.Value, runs: int) -> None:
-        """Each token's record of that many runs, as operand.py lays it out."""
+        """Adds each token's record of that many runs, as operand.py lays it out."""
         builder = self.builder
         scheme = self.scheme
         zeros_word = runs * RUN // 4
         whole = scheme in (INT8, ROTATED)  # their sums stay integers throughout a record
         sums = self.variables((_WORDS if whole else _FLOATS)(None))
-        for token, number in self.cells if scheme is INT8 else ():
-            builder.store(self.spread(records[token], zeros_word + runs), sums[token, number])
+        if scheme is INT8:
+            for token, number in self.cells:
+                builder.store(self.spread(records[token], zeros_word + runs), sums[token, number])
         with self.loop(INT64(runs)) as index:
             run = builder.add(first_run, index)
             inputs = [self.at(record, index, RUN) for record in records]
             zeros = [self.at(self.at(record, index, 4), INT64(zeros_word), 4) for record in records]
-            add_run = self.add_bytes if scheme is INT8 else self.add_rotated if whole else self.add_nibbles
+            add_run = {INT8: self.add_bytes, ROTATED: self.add_rotated}.get(scheme, self.add_nibbles)
             add_run(sums, run, inputs, zeros)
-        scales = self.field(0, self.over(first_run, GROUP // RUN)) if scheme is INT8 else None
+        scales = self.metadata(0, self.over(first_run, GROUP // RUN)) if scheme is INT8 else None
         for token, number in self.cells:
             value = builder.load(sums[token, number])
             scale = self.spread(records[token], zeros_word + runs + 1, FLOAT)
@@ -169,7 +177,7 @@ class _Emitter:
                 self.update(sums[token, number], ISA.add_bytes, codes[number], self.spread(inputs[token], line))
 
     def nibble_sums(self, run: ir.Value, inputs: list[ir.Value], lines: range) -> Iterator[tuple[int, int, ir.Value]]:
-        """Each cell with its partial sum over those lines of a run, a token at a time so that few are alive."""
+        """Yields each cell with its partial sum over those lines, a token at a time so that few are alive."""
         builder = self.builder
         planes = {}
         for line in lines:
@@ -189,7 +197,7 @@ class _Emitter:
         builder = self.builder
         scheme = self.scheme
         group = self.over(run, scheme.group // RUN)
-        scales, *shifts = (self.field(field, group) for field in range(len(scheme.metadata)))
+        scales, *shifts = (self.metadata(field, group) for field in range(len(scheme.metadata)))
         for token, number, partial in self.nibble_sums(run, inputs, range(RUN // 8)):
             value = ISA.widen(builder, partial)
             zero = self.spread(zeros[token], 0)
@@ -201,7 +209,7 @@ class _Emitter:
             self.update(sums[token, number], _add_product, builder.sitofp(value, _FLOATS), scales[number])
 
     def add_rotated(self, sums: Cells, run: ir.Value, inputs: list[ir.Value], zeros: list[ir.Value]) -> None:
-        grids = [_rotated_grid(self.builder, pairs) for pairs in self.field(0, run)]
+        grids = [_rotated_grid(self.builder, pairs) for pairs in self.metadata(0, run)]
         for half in range(2):
             for token, number, partial in self.nibble_sums(run, inputs, range(2 * half, 2 * half + 2)):
                 self.update(sums[token, number], ISA.add_scaled, partial, grids[number][half])
@@ -232,16 +240,13 @@ class _Emitter:
 
     def write(self, outputs: list[ir.Value], add: bool) -> None:
         builder = self.builder
-        factors = self.field(1, INT64(0)) if self.scheme is ROTATED else None
+        factors = self.metadata(1, INT64(0)) if self.scheme is ROTATED else None
         for token, number in self.cells:
             value = builder.load(self.totals[token, number])
             if factors:
                 value = builder.fmul(value, builder.fmul(factors[number], constant(FLOAT, _PART, ISA.lanes)))
             target = builder.bitcast(self.at(outputs[token], INT64(number * ISA.lanes), 4), _FLOATS.as_pointer())
             builder.store(builder.fadd(builder.load(target, align=4), value) if add else value, target, align=4)
-
-
-_PART = 1 / schemes.ZERO_PARTS
 
 
 def _word(value: int) -> ir.Constant:
@@ -253,7 +258,7 @@ def _add_product(builder: ir.IRBuilder, total: ir.Value, left: ir.Value, right: 
 
 
 def _rotated_grid(builder: ir.IRBuilder, pairs: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """What multiplies each of two groups' sums of products, and, as a pair of int16, their sums of activations."""
+    """Returns the factors of two groups' sums of products and, as a pair of int16, of their sums of activations."""
     count = 2 * ISA.lanes
 
     def half(value: int) -> ir.Constant:
@@ -295,7 +300,8 @@ def multiply_tile(
                     with builder.if_then(builder.icmp_signed("==", tokens, INT64(count))):
                         inputs, outputs = zip(*(addresses(INT64(token)) for token in range(count)), strict=True)
                         emitter = _Emitter(builder, scheme, tiles, columns, count)
-                        emitter.coming = cgutils.alloca_once_value(builder, builder.inttoptr(coming, _OCTETS)), stride
+                        next_fetch = cgutils.alloca_once_value(builder, builder.inttoptr(coming, _OCTETS))
+                        emitter.coming = next_fetch, stride
                         emitter.add_row(list(inputs))
                         emitter.write(list(outputs), add=False)
                 if scheme.zero:

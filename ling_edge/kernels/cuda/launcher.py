@@ -8,6 +8,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from ling_edge.kernels.cuda.compile_cache import seal_triton_cache
 from ling_edge.kernels.cuda.tuning import Tuning
 from ling_edge.kernels.interface import streams
 
@@ -16,6 +17,7 @@ class Launcher:
     """Allocates, launches and records on one device. Subclasses observe or replace those steps to work with no GPU."""
 
     def __init__(self, device: torch.device, tuning: Tuning | None = None) -> None:
+        seal_triton_cache()
         self.device = device
         self.tuning = tuning or Tuning()
         self.streams = streams(device)

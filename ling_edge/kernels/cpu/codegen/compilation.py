@@ -1,10 +1,8 @@
 """Turns a function into a kernel: native code that does one task of a step, with its arguments read from memory."""
 
-import inspect
+import functools
 import struct
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -18,7 +16,7 @@ from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ling_edge.kernels.cpu.codegen.isa import ISA
+from ling_edge.kernels.cpu.codegen.cache import compile_cached
 from ling_edge.kernels.cpu.codegen.vector import INT64, OPTIONS, inline, intrinsic
 
 Floats = NDArray[np.floating]
@@ -26,13 +24,10 @@ Ints = NDArray[np.integer]
 Bytes = NDArray[np.uint8]
 Argument = Tensor | float | None
 
-# Numba's cache watches only a function's own file, not the files that it inlines, so their digest goes into its name.
-DIGEST = zlib.crc32(
-    b"".join([ISA.name.encode(), *map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py")))])
-)
-
 
 class Step(NamedTuple):
+    """A step is one call of a kernel, cut into tasks that any thread may do."""
+
     entry: int  # the address of void(arguments, task, the task that this thread expects to do next or -1)
     tasks: int
     words: list[int]
@@ -41,33 +36,39 @@ class Step(NamedTuple):
 
 
 class Kernel:
+    """A kernel is compiled code. Calling it makes a `Step`, and runs nothing yet."""
+
     def __init__(self, function: Callable[..., None], arguments: str) -> None:
-        self._kinds = kinds = sigutils.normalize_signature(f"void({arguments})")[0]
+        kinds = sigutils.normalize_signature(f"void({arguments})")[0]
+        self._kinds = kinds
         self._dtypes = [getattr(torch, str(kind.dtype)) if isinstance(kind, types.Array) else None for kind in kinds]
         unpack = _unpacker(kinds, looks_ahead=function.__code__.co_varnames[1] == "following")
         # Globals rather than a closure, whose contents would be part of the cache's key and differ in each process.
         entry = FunctionType(_entry.__code__, {"__name__": __name__, "_body": inline(function), "_unpack": unpack})
-        entry.__qualname__ = f"{function.__name__}_{zlib.crc32(Path(inspect.getfile(function)).read_bytes(), DIGEST):x}"
-        self._compiled: Any = numba.cfunc("void(i8, i8, i8)", cache=CAN_CACHE, **OPTIONS)(entry)
+        compiler = functools.partial(numba.cfunc, "void(i8, i8, i8)", **OPTIONS)
+        self._compiled = compile_cached(entry, function, compiler)
 
     def __call__(self, tasks: int, *arguments: Any) -> Step:
         """None stands for an empty array. Kernels check no bounds, and the elements of a row must be adjacent."""
         words: list[int] = []
         for value, kind, dtype in zip(arguments, self._kinds, self._dtypes, strict=True):
-            if dtype is None:
-                words += struct.unpack("q", struct.pack("d", value)) if kind is types.float64 else (value,)
+            if kind is types.float64:
+                words += struct.unpack("q", struct.pack("d", value))
+            elif dtype is None:
+                words.append(value)
             elif value is None:
                 words += [0] * 2 * kind.ndim
             else:
                 *strides, last = value.stride()
-                if value.dtype is not dtype or len(strides) != kind.ndim - 1 or (last != 1 and value.shape[-1] > 1):
+                adjacent = last == 1 or value.shape[-1] <= 1
+                if value.dtype is not dtype or len(strides) != kind.ndim - 1 or not adjacent:
                     raise TypeError(f"A kernel that takes {kind} got {value.dtype} with strides {value.stride()}.")
                 words += (value.data_ptr(), *value.shape, *strides)
         return Step(self._compiled.address, tasks, words, arguments)
 
 
 def kernel(arguments: str) -> Callable[[Callable[..., None]], Kernel]:
-    """For a function of the task's number, `following` if it wants that, and arguments of these Numba types."""
+    """Compiles a function of the task's number, of `following` if it wants that, and of arguments of these types."""
     return lambda function: Kernel(function, arguments)
 
 
@@ -79,14 +80,8 @@ def _entry(words: int, task: int, following: int) -> None:
     _body(*_unpack(words, task, following))
 
 
-try:
-    CAN_CACHE = bool(numba.njit(cache=True)(_entry))
-except RuntimeError:  # no folder can be written, as in some containers
-    CAN_CACHE = False
-
-
 def _array(context: Any, builder: ir.IRBuilder, kind: Any, start: ir.Value, shape: list, strides: list) -> ir.Value:
-    """`strides` are in elements, and leave out the last."""
+    """Emits an array over the memory at `start`. `strides` are in elements, and leave out the last axis."""
     array = context.make_array(kind)(context, builder)
     size = INT64(kind.dtype.bitwidth // 8)
     strides = [*(builder.mul(stride, size) for stride in strides), size]
@@ -95,11 +90,13 @@ def _array(context: Any, builder: ir.IRBuilder, kind: Any, start: ir.Value, shap
 
 
 def _unpacker(kinds: tuple[Any, ...], looks_ahead: bool) -> Any:
-    result = types.Tuple([types.int64] * (1 + looks_ahead) + list(kinds))
+    """Makes the intrinsic that reads a kernel's arguments back from the words that `Kernel.__call__` wrote."""
+    task_numbers = 2 if looks_ahead else 1
+    result = types.Tuple([types.int64] * task_numbers + list(kinds))
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         start = builder.inttoptr(arguments[0], INT64.as_pointer())
-        values = list(arguments[1 : 2 + looks_ahead])
+        values = list(arguments[1 : 1 + task_numbers])
         words = (builder.load(builder.gep(start, [INT64(index)])) for index in range(1 << 10))
         for kind in kinds:
             if isinstance(kind, types.Array):
@@ -114,7 +111,7 @@ def _unpacker(kinds: tuple[Any, ...], looks_ahead: bool) -> Any:
 
 @intrinsic(prefer_literal=True)
 def scratch(typing: Any, dtype: Any, rows: Any, columns: Any) -> Any:
-    """An array [rows, columns] on the thread's stack, of which some systems give only 512 KB."""
+    """Makes an array [rows, columns] on the thread's stack, of which some systems give only 512 KB."""
     if not (isinstance(rows, types.IntegerLiteral) and isinstance(columns, types.IntegerLiteral)):
         return None
     kind = types.Array(dtype.dtype, 2, "C")

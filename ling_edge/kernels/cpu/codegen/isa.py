@@ -34,6 +34,8 @@ def _centred(builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
 
 
 class Portable:
+    """This instruction set leaves the choice of instructions to LLVM. The others override what they do better."""
+
     name = "portable"
     lanes = 4
     registers = 32 if _ON_ARM else 16
@@ -52,15 +54,17 @@ class Portable:
         return partial
 
     def add_scaled(self, builder: ir.IRBuilder, sums: ir.Value, partial: ir.Value, factors: ir.Value) -> ir.Value:
-        """For a partial sum of up to four. It and the factors, which are positive, fit 16 bits."""
+        """Adds a partial sum of up to four steps, times positive factors. Both fit 16 bits."""
         return builder.add(sums, builder.mul(partial, factors))
 
     def add_pairs(self, builder: ir.IRBuilder, sums: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
-        """Of two int16 a lane."""
+        """Adds the products of two int16 a lane."""
         return _add_signed(builder, sums, left, right, INT16)
 
 
 class ArmDot(Portable):
+    """This instruction set is Arm's NEON with its dot product of signed bytes."""
+
     name = "Arm dot product"
     most_tokens = 4
 
@@ -73,7 +77,7 @@ class ArmDot(Portable):
 
 
 class Avx2(Portable):
-    """A partial sum is two int16 a lane."""
+    """This instruction set has no dot product, so a partial sum is two int16 a lane."""
 
     name = "AVX2"
     lanes = 8
@@ -110,7 +114,10 @@ class Avx2(Portable):
 
 
 class AvxVnni(Portable):
-    """LLVM upgrades these all-int32 signatures by itself in the releases that take narrower types."""
+    """This instruction set has x86's dot products on 256-bit vectors.
+
+    The LLVM releases that take narrower types upgrade these all-int32 signatures by themselves.
+    """
 
     name = "AVX-VNNI"
     lanes = 8
@@ -133,6 +140,8 @@ class AvxVnni(Portable):
 
 
 class Avx512Vnni(AvxVnni):
+    """This instruction set has the same dot products on 512-bit vectors, and twice the registers."""
+
     name = "AVX-512 VNNI"
     lanes = 16
     registers = 32
@@ -148,7 +157,7 @@ def emit_pause(builder: ir.IRBuilder) -> None:
 
 
 def _choose() -> Portable:
-    """On x86, by the features that Numba compiles for, which NUMBA_CPU_FEATURES can narrow."""
+    """Chooses on x86 by the features that Numba compiles for, which NUMBA_CPU_FEATURES can narrow."""
     features = set(_FEATURES.split(","))
     if {"+avx512vnni", "+avx512bw"} <= features:
         return Avx512Vnni()

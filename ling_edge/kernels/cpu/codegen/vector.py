@@ -26,6 +26,8 @@ inline = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, 
 
 
 class Vector(types.Type):
+    """This is Numba's type for a vector of float32 with a fixed number of lanes."""
+
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
         super().__init__(f"Vector{lanes}")
@@ -60,7 +62,7 @@ def call_lanewise(builder: ir.IRBuilder, name: str, *vectors: ir.Value) -> ir.Va
 
 
 def _pointer(context: Any, builder: ir.IRBuilder, kinds: Any, arguments: Any, to: ir.Type) -> ir.Value:
-    """To array[index], which are an intrinsic's first two arguments."""
+    """Returns a pointer to array[index], which are an intrinsic's first two arguments."""
     array_type, index_type = kinds[:2]
     array, index = arguments[:2]
     if isinstance(index_type, types.Tuple | types.UniTuple):
@@ -80,22 +82,30 @@ def address(typing: Any, array: Any, index: Any) -> Any:
     return types.int64(array, index), emit
 
 
-@intrinsic(prefer_literal=True)
-def load(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
-    """`lanes` consecutive floats, from array[index] on."""
-    if not isinstance(lanes, types.IntegerLiteral):
-        return None
+def _load(element: ir.Type) -> Any:
+    @intrinsic(prefer_literal=True)
+    def load(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
+        """Loads `lanes` consecutive elements as floats, from array[index] on."""
+        if not isinstance(lanes, types.IntegerLiteral):
+            return None
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        vector = ir.VectorType(FLOAT, lanes.literal_value)
-        return builder.load(_pointer(context, builder, signature.args, arguments, vector), align=4)
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+            stored = ir.VectorType(element, lanes.literal_value)
+            values = builder.load(_pointer(context, builder, signature.args, arguments, stored), align=4)
+            return values if element is FLOAT else builder.uitofp(values, ir.VectorType(FLOAT, stored.count))
 
-    return Vector(lanes.literal_value)(array, index, lanes), emit
+        return Vector(lanes.literal_value)(array, index, lanes), emit
+
+    return load
+
+
+load = _load(FLOAT)
+load_uint8 = _load(INT8)
 
 
 @intrinsic(prefer_literal=True)
 def load_rows(typing: Any, array: Any, index: Any, rows: Any, lanes: Any) -> Any:
-    """As `load`, from each of a power of two of consecutive rows, end to end."""
+    """Loads as `load` does from each of a power of two of consecutive rows, end to end."""
     if not (isinstance(rows, types.IntegerLiteral) and isinstance(lanes, types.IntegerLiteral)):
         return None
 
@@ -121,7 +131,7 @@ def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
 
 @intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
-    """The index may lie outside the array."""
+    """Prefetches array[index], which may lie outside the array."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         emit_prefetch(builder, _pointer(context, builder, signature.args, arguments, INT8))
@@ -165,7 +175,7 @@ def splat(typing: Any, value: Any, lanes: Any) -> Any:
 
 
 def _lanewise(build: Callable[..., ir.Value]) -> Any:
-    """An intrinsic over vectors, which repeats scalars and shorter vectors to the length of the longest."""
+    """Makes an intrinsic over vectors, which repeats scalars and shorter vectors to the length of the longest."""
 
     def typer(typing: Any, *kinds: Any) -> Any:
         vector = max((kind for kind in kinds if isinstance(kind, Vector)), key=lambda kind: kind.lanes)
@@ -264,7 +274,7 @@ largest = _reduction(_larger)
 
 @intrinsic(prefer_literal=True)
 def totals(typing: Any, vector: Any, parts: Any) -> Any:
-    """The sum of each of that many equal parts."""
+    """Sums each of that many equal parts."""
     if not isinstance(parts, types.IntegerLiteral):
         return None
 

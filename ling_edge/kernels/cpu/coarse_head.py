@@ -1,0 +1,138 @@
+"""Makes the 4-bit copy of an int8 head from which the shortlist is drawn up.
+
+The head's mean row is taken off first. That moves all logits alike, so it changes no ranking. In a trained head it is a
+large part of every row, and would double the rounding error.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ling_edge.format.schemes import INT8, SHIFTED, TILE, Matrix
+from ling_edge.kernels.cpu.codegen.compilation import Bytes, Floats, Ints, kernel, scratch
+from ling_edge.kernels.cpu.codegen.vector import (
+    fma,
+    inline,
+    load,
+    load_uint8,
+    maximum,
+    minimum,
+    rounded,
+    splat,
+    store,
+    store_int8,
+    total,
+)
+from ling_edge.kernels.cpu.execution.program import run_alone
+
+_SAMPLED_TILES = 32  # for the mean row
+_GROUP = INT8.group
+_ZERO = INT8.zero
+_LEVELS = 16
+_WORD = 4  # columns of int8 in a word
+_LINE = _WORD * TILE  # A line holds one word of each row of a tile, so its lane i belongs to row i // 4.
+_LINES = _GROUP // _WORD
+
+
+class CoarseHead(NamedTuple):
+    """A coarse head is the centred 4-bit copy, with a model of its error.
+
+    A logit's error has the variance row_variances[row] * sum(column_variances * x ** 2).
+    """
+
+    matrix: Matrix
+    mean_row: Tensor  # [columns]
+    row_variances: Tensor  # [rows, with their padding]
+    column_variances: Tensor  # [columns]
+
+
+def coarsen(head: Matrix) -> CoarseHead:
+    shape = SHIFTED.packed_shape(head.rows, head.columns)
+    tiles = torch.from_numpy(np.empty(shape, np.uint8))  # numpy asks for huge pages
+    mean_row = _mean_row(head)
+    steps, shifts = tiles[:, SHIFTED.code_bytes(head.columns) :].view(torch.int16).chunk(2, dim=1)
+    run_alone(_round_tile(len(tiles), head.tiles, scale_bits(head), mean_row, tiles, steps, shifts))
+    # Rounding to a step s leaves a uniform error, whose variance is s^2 / 12. These are [tiles, groups, 16 rows].
+    variances = steps.view(torch.bfloat16).float().square_().div_(12).unflatten(1, (-1, TILE))
+    by_group = variances.mean(0).mean(1).clamp_min(1e-30)
+    by_row = variances.div_(by_group[:, None]).mean(1).flatten()
+    matrix = Matrix(tiles, SHIFTED, head.rows, head.columns)
+    return CoarseHead(matrix, mean_row, by_row, by_group.repeat_interleave(_GROUP))
+
+
+def scale_bits(head: Matrix) -> Tensor:
+    """Returns a view of the head's bfloat16 scales as int16 [tiles, groups x 16 rows], which a kernel can take."""
+    return head.tiles[:, INT8.code_bytes(head.columns) :].view(torch.int16)
+
+
+def _mean_row(head: Matrix) -> Tensor:
+    whole_tiles = head.rows // TILE
+    sample = head.tiles[: whole_tiles : whole_tiles // _SAMPLED_TILES]
+    return Matrix(sample, INT8, len(sample) * TILE, head.columns).dequantize().mean(0)
+
+
+@inline
+def _from_bfloat16(bits: int) -> np.float32:
+    return np.int32(bits << 16).view(np.float32)
+
+
+@inline
+def _to_bfloat16(value: float) -> int:
+    return (np.float32(value).view(np.int32) + 0x8000) >> 16
+
+
+@inline
+def centred_score(codes: Bytes, scales: Ints, mean: Floats, row: int, x: Floats, weight: Floats) -> np.float32:
+    """Returns what the coarse head approximates for one row: (the int8 row - the mean row) . (x * weight)."""
+    tile, place = divmod(row, TILE)
+    sums = splat(0, _WORD)
+    for column in range(0, len(mean), _WORD):
+        scale = _from_bfloat16(scales[tile, column // _GROUP * TILE + place])
+        weights = (load_uint8(codes, (tile, column * TILE + place * _WORD), _WORD) - _ZERO) * scale
+        sums = fma(weights - load(mean, column, _WORD), load(x, column, _WORD) * load(weight, column, _WORD), sums)
+    return total(sums)
+
+
+@kernel("u1[:, :], i2[:, :], f4[:], u1[:, :], i2[:, :], i2[:, :]")
+def _round_tile(tile: int, codes: Bytes, scales: Ints, mean: Floats, out: Bytes, steps: Ints, shifts: Ints) -> None:
+    """Cuts the range of each row's group into 16 equal cells. `scales`, `steps` and `shifts` hold bfloat16 bits."""
+    centred = scratch(np.float32, _LINES, _LINE)
+    by_lane = scratch(np.float32, 5, _LINE)
+    lane_scales, lows, highs, inverse_steps, lane_shifts = by_lane[0], by_lane[1], by_lane[2], by_lane[3], by_lane[4]
+    for group in range(len(mean) // _GROUP):
+        for lane in range(_LINE):
+            lane_scales[lane] = _from_bfloat16(scales[tile, group * TILE + lane // _WORD])
+
+        low = splat(np.inf, _LINE)
+        high = splat(-np.inf, _LINE)
+        for line in range(_LINES):
+            column = group * _GROUP + line * _WORD
+            weights = (load_uint8(codes, (tile, column * TILE), _LINE) - _ZERO) * load(lane_scales, 0, _LINE)
+            weights = weights - load(mean, column, _WORD)
+            store(centred, (line, 0), weights)
+            low = minimum(low, weights)
+            high = maximum(high, weights)
+        store(lows, 0, low)
+        store(highs, 0, high)
+
+        for row in range(TILE):
+            lane = row * _WORD
+            least = min(lows[lane], lows[lane + 1], lows[lane + 2], lows[lane + 3])
+            most = max(highs[lane], highs[lane + 1], highs[lane + 2], highs[lane + 3])
+            # The second bound keeps the rounding of the shift to bfloat16 well under a step.
+            step = max((most - least) / _LEVELS, abs(least) / 32, 1e-30)
+            place = tile, group * TILE + row
+            steps[place] = _to_bfloat16(step)
+            shifts[place] = _to_bfloat16(-least - step / 2)
+            store(inverse_steps, lane, splat(1 / _from_bfloat16(steps[place]), _WORD))
+            store(lane_shifts, lane, splat(_from_bfloat16(shifts[place]), _WORD))
+
+        for line in range(_LINES):
+            levels = (load(centred, (line, 0), _LINE) + load(lane_shifts, 0, _LINE)) * load(inverse_steps, 0, _LINE)
+            store(centred, (line, 0), minimum(maximum(rounded(levels), 0), _LEVELS - 1))
+        # Two lines of int8 become the low and the high nibbles of one line of int4.
+        for line in range(0, _LINES, 2):
+            pairs = load(centred, (line, 0), _LINE) + load(centred, (line + 1, 0), _LINE) * _LEVELS
+            store_int8(out, (tile, (group * _LINES + line) // 2 * _LINE), pairs)

@@ -1,0 +1,81 @@
+"""The head's shortlist gives the plain head's top-k, reads less than it, and stands aside where it would not."""
+
+import pytest
+import torch
+
+from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.format.schemes import INT8
+from ling_edge.kernels.cpu.backend import CpuBackend
+from ling_edge.kernels.cpu.coarse_head import coarsen
+from ling_edge.kernels.interface import Norm
+from ling_edge.quant.rounding.matrices import round_matrix
+
+ROWS = 16400  # the last block is not whole
+COLUMNS = 256
+NORM = Norm(torch.linspace(0.5, 1.5, COLUMNS), 1e-6)
+
+
+def trained_like_head():
+    """Its rows differ in size, and share a part that is larger than the rest of them."""
+    return round_matrix(torch.randn(ROWS, COLUMNS) * (0.5 + torch.rand(ROWS, 1)) + 3 * torch.randn(COLUMNS), INT8)
+
+
+def buffers(forbidden=0.0, **settings):
+    sampler = Sampler(ROWS, 1, torch.device("cpu"))
+    sampler.bias[torch.rand(ROWS) < forbidden] = -torch.inf
+    sampler.prepare(Sampling(**settings), (), 0)
+    return sampler.buffers
+
+
+def assert_same_top_k(backend, logits, x, head, sampling):
+    top_k = int(sampling.settings[2])
+    expected = backend.linear(x, head, norm=NORM) + sampling.bias
+    assert torch.equal((logits + sampling.bias).topk(top_k).values, expected.topk(top_k).values)
+
+
+def test_the_coarse_head_is_the_centred_one_within_its_stated_error():
+    weights = torch.randn(ROWS, COLUMNS) * (0.5 + torch.rand(ROWS, 1)) + 3 * torch.randn(COLUMNS)
+    weights[:, 128:] *= 5
+    head = round_matrix(weights, INT8)
+    coarse = coarsen(head)
+    errors = coarse.matrix.dequantize() - head.dequantize()
+    errors -= errors.mean(0)
+    scaled = errors / (coarse.row_variances[:ROWS, None] * coarse.column_variances).sqrt()
+    assert scaled.std(0).sub(1).abs().max() < 0.05
+    assert scaled.abs().max() < 3
+    assert errors.norm() < 0.11 * (weights - weights.mean(0)).norm()
+
+
+@pytest.mark.parametrize(("top_k", "forbidden", "tokens"), [(1, 0.0, 1), (6, 0.5, 2), (32, 0.9995, 1)])
+def test_whatever_can_be_drawn_is_scored_exactly(top_k, forbidden, tokens):
+    backend = CpuBackend()
+    head = trained_like_head()
+    sampling = buffers(forbidden, top_k=top_k, logit_bias={3: 90.0, ROWS - 1: 90.0} if top_k > 1 else {})
+    for x in torch.randn(20, tokens, COLUMNS):
+        assert_same_top_k(backend, backend.score(x, head, NORM, sampling), x, head, sampling)
+    assert backend.shortlists[head].share_read() < 0.8
+
+
+def test_a_recorded_pass_stands_aside_while_scores_tie_and_then_comes_back():
+    backend = CpuBackend()
+    head = trained_like_head()
+    sampling = buffers(top_k=5)
+    x = torch.zeros(1, COLUMNS)  # every token ties, so every block is wanted
+    results = []
+    replay = backend.record(lambda: results.append(backend.score(x, head, NORM, sampling)))
+    shortlist = backend.shortlists[head]
+    for _ in range(200):
+        replay()
+    assert shortlist.share_read() < 1.04
+    for _ in range(200):
+        x.normal_()
+        replay()
+        assert_same_top_k(backend, results[0], x, head, sampling)
+    assert shortlist.totals().coarse_passes > 120
+
+
+def test_nan_reaches_the_draw():
+    backend = CpuBackend()
+    sampling = buffers()
+    logits = backend.score(torch.full((1, COLUMNS), torch.nan), trained_like_head(), NORM, sampling)
+    assert int(backend.draw(logits[0], sampling, torch.zeros(1, dtype=torch.int32))) == -1

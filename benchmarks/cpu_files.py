@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.peer import Peer
 from tools.make_checkpoint import make_checkpoint
 
+_GENERATION = 2  # in the files' names, and raised whenever the random weights change
 _NO_MTP = {"num_nextn_predict_layers": 0}
 # As in flash itself, none on the two dense layers: llama.cpp would apply them there, and transformers does not.
 _SHARED_LIMITS = {"share_expert_swiglu_limit_list": [0, 0, 1.0, 1.0, 1.4, 1.4]}
@@ -21,6 +22,8 @@ CHECKPOINTS = {
 
 
 class Files:
+    """Makes each file when it is first asked for."""
+
     def __init__(self, work: Path, peer: Peer) -> None:
         self._work = work
         self._peer = peer
@@ -46,7 +49,7 @@ class Files:
         return self._once(f"{model}-{kind}.gguf", write)
 
     def _once(self, name: str, write: Callable[[Path], object]) -> Path:
-        path = self._work / name
+        path = self._work / f"{_GENERATION}-{name}"
         partial = self._work / f"partial-{name}"
         if not path.exists():
             print(f"Writing {path}", file=sys.stderr)

@@ -36,6 +36,8 @@ KL_LIMIT = 0.005
 
 
 class Case(NamedTuple):
+    """A case is one model and prompt length, with the ratios that it should reach."""
+
     targets: dict[str, float]  # of the phases that it times, against the first GGUF
     prompt: int = 512
     model: str = "tiny"
@@ -71,6 +73,7 @@ def bench(folder: Path, case: Case) -> dict[str, float]:
         "decode": speed["decode_tokens_per_second"],
         "bandwidth": speed["memory_bytes_per_second"],
         "bandwidth_share": speed["decode_bytes_per_second"] / speed["memory_bytes_per_second"],
+        "head_share_read": speed["head_share_read"],
         "ram_beyond_model": speed["peak_ram_bytes"] - sum(file.stat().st_size for file in folder.iterdir()),
     }
 
@@ -93,6 +96,7 @@ def race(case: Case, files: Files, peer: Peer, count: int) -> dict[str, Any]:
         theirs = (f"{kind} {rows[kind][phase]:.1f} ({ours[phase] / rows[kind][phase]:.2f}x)" for kind in ggufs)
         print(f"  {phase:8} {ours[phase]:6.1f} tokens/s; llama.cpp {', '.join(theirs)}; target {target}x")
     print(f"  decode reads weights at {ours['bandwidth_share']:.0%} of {ours['bandwidth'] / 1e9:.0f} GB/s", end="; ")
+    print(f"{ours['head_share_read']:.0%} of the head is read", end="; ")
     print(f"peak RAM is the model's size {ours['ram_beyond_model'] / 1e9:+.2f} GB")
     return {f"{phase}_ratio": ours[phase] / rows[case.ggufs[0]][phase] for phase in case.targets} | rows
 

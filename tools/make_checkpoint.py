@@ -25,6 +25,19 @@ from tools.releases import RELEASES
 GAINS = {"down_proj": 0.4, "o_proj": 0.4, "q_b_proj": 2.0, "lm_head": 2.0}
 MLA_QUERY_GAIN = 2.0  # keeps attention away from uniform
 NOISE_POOL = 1 << 24
+# A trained head's logits lose more to rounding than those of plain noise, so the CPU's shortlist rescores more of it.
+# With a few wide columns a random head is rescored as often as SmolLM2's: see benchmarks/head_shortlist.py.
+_WIDE_HEAD_COLUMNS = 64  # one in this many
+_WIDE_HEAD_GAIN = 5.0
+_FULL_VOCABULARY = 100_000
+
+
+def head_column_gains(rows: int, columns: int) -> Tensor:
+    """Returns factors with a mean square of 1. The small heads of the tests have no shortlist, and stay plain."""
+    gains = torch.ones(columns)
+    if rows >= _FULL_VOCABULARY:
+        gains[::_WIDE_HEAD_COLUMNS] = _WIDE_HEAD_GAIN
+    return gains / gains.square().mean().sqrt()
 
 
 def draw_weights(config: Config, seed: int) -> Weights:
@@ -43,11 +56,13 @@ def draw_weights(config: Config, seed: int) -> Weights:
     for name, shape in published_shapes(architecture).items():
         mean, deviation = _distribution(architecture, name, shape)
         weight = (noise(shape) * deviation).add_(mean)
+        if name == "lm_head.weight":
+            weight *= head_column_gains(*shape)
         yield name, weight if name.endswith(PUBLISHED_IN_FLOAT32) else weight.bfloat16()
 
 
 def _distribution(architecture: Architecture, name: str, shape: Shape) -> tuple[float, float]:
-    """A tensor's mean and standard deviation."""
+    """Returns a tensor's mean and standard deviation."""
     path = name.removesuffix(".weight").split(".")
     match path[-1]:
         case "word_embeddings":

@@ -10,12 +10,13 @@ from ling_edge.format.weights import Weights
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.rounding.matrices import round_matrix
 from tools.configs import Config
+from tools.make_checkpoint import head_column_gains
 
 _DISTINCT_ROWS = 1024
 
 
 class RandomModel(Weights):
-    """Rows repeat and all experts are alike, so it serves for speed and for shapes. On `meta` it takes no memory."""
+    """These weights serve for speed and shapes only, since rows and experts repeat. On `meta` they take no memory."""
 
     def __init__(
         self, config: Config, recipe: Recipe, device: str, one_expert: bool = False, mtp: bool = False
@@ -36,6 +37,8 @@ def _draw(stored: Stored, scheme: Scheme | None, device: str, one_expert: bool) 
         return torch.randn(shape, device=device).to("cpu", dtype)
     if scheme is None:
         return 0.02 * torch.randn(shape, device=device) + stored.name.endswith("norm")
+    if stored.name == "head" and device == "cpu":  # where the shortlist's speed depends on the scores
+        return _distinct_head(scheme, *stored.shape)
     if stored.kind is not Kind.EXPERTS:
         return _tiles(scheme, *stored.shape, device)
     layout = stored.record_layout(scheme)
@@ -43,6 +46,12 @@ def _draw(stored: Stored, scheme: Scheme | None, device: str, one_expert: bool) 
     for matrix in layout.matrices(record):
         matrix.tiles.copy_(_tiles(scheme, matrix.rows, matrix.columns, device))
     return record.expand(shape) if one_expert else record.repeat(shape[0], 1)
+
+
+def _distinct_head(scheme: Scheme, rows: int, columns: int) -> Tensor:
+    gains = head_column_gains(rows, columns) / columns**0.5
+    counts = [min(_DISTINCT_ROWS, rows - first) for first in range(0, rows, _DISTINCT_ROWS)]
+    return torch.cat([round_matrix(torch.randn(count, columns) * gains, scheme).tiles for count in counts])
 
 
 def _tiles(scheme: Scheme, rows: int, columns: int, device: str) -> Tensor:

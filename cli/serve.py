@@ -1,4 +1,8 @@
-from contextlib import suppress
+"""The `serve` command."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -43,7 +47,18 @@ def serve(
             loaded = ling_edge.load(model, device, **limits, drafts=drafts, notify=notify, progress=progress)
         name = Path(model).resolve().name if Path(model).is_dir() else model
         address = f"[{host.strip('[]')}]" if ":" in host else host
-        with suppress(KeyboardInterrupt), serving(loaded, name, listener, api_key) as worker:
+        with _until_stopped(), serving(loaded, name, listener, api_key) as worker:
             url = f"http://{address}:{listener.getsockname()[1]}/v1"
             notify(f"Serving {name} at {url}, with a context of {loaded.context:,} tokens. Ctrl-C stops it.")
             worker.run()
+
+
+@contextmanager
+def _until_stopped() -> Iterator[None]:
+    """Ends the block quietly on Ctrl-C, and treats SIGTERM in the same way."""
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt):
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)

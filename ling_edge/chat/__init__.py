@@ -1,1 +1,1 @@
-"""Conversations: the template, the tokenizer and reading replies."""
+"""Conversations: the template, the tokenizer, grammars, and the reading of replies."""

@@ -3,55 +3,54 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ling_edge.chat import calls
 from ling_edge.chat.files import ChatFiles
+from ling_edge.chat.lark import ReplyForm
 from ling_edge.chat.messages import functions
-from ling_edge.chat.reply import Delta, Reply, ReplyReader, StopStrings, read_plain
+from ling_edge.chat.reply import Delta, Reply, ReplyReader, read_plain, stop_strings
 from ling_edge.chat.template import Message, Tool
 from ling_edge.engine.decoder import LogitsCallback
-from ling_edge.engine.engine import Engine, Extras, Usage
-from ling_edge.engine.sampling import Guide
+from ling_edge.engine.engine import Engine, Extras
+from ling_edge.engine.sampling import Sampling
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
 from ling_edge.kernels.interface import LOGIT_ROWS
 from ling_edge.progress import Progress, no_progress
 
 if TYPE_CHECKING:
-    from ling_edge.chat.grammar import Grammars
+    from ling_edge.chat.grammar import GrammarGuide, Grammars
 
-
-class Options(TypedDict, total=False):
-    """Those left out, or None, take the checkpoint's defaults."""
-
-    max_tokens: int | None
-    temperature: float | None
-    top_p: float | None
-    top_k: int | None
-    seed: int | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    repetition_penalty: float | None
-    min_p: float | None
+Options = dict[str, Any]
+"""Values for fields of `Sampling`, by name. Those left out, or None, take the checkpoint's defaults."""
 
 
 class Hooks(NamedTuple):
-    """How a server follows a generation."""
+    """Hooks are the callbacks through which a server follows a generation."""
 
     check: Callable[[], object] = tuple  # called before each chunk of the prompt and each token; it may raise
     on_logits: LogitsCallback | None = None
-    prompt_logits: bool = False
+    prompt_logits: bool = False  # whether `on_logits` is also shown the prompt's
 
 
 _NO_HOOKS = Hooks()
 
 
+class Prompt(NamedTuple):
+    """A prompt is checked and encoded input, from which any number of replies can be started."""
+
+    tokens: list[int]
+    read: Callable[[Reply, Iterator[str]], Iterator[Delta]]  # parses the text of a reply
+    guide: "GrammarGuide | None" = None  # each reply takes a copy
+    banned_token: int | None = None
+
+
 class ReplyStream:
-    """Iterate over it for the deltas. `reply` holds what has arrived so far."""
+    """A stream yields the deltas of one reply. `reply` holds what has arrived so far."""
 
     def __init__(self, reply: Reply, deltas: Iterator[Delta]) -> None:
         self.reply = reply
@@ -62,7 +61,10 @@ class ReplyStream:
 
 
 class Model:
-    """It runs one generation at a time, from one thread. Any thread may ask for a stream, which checks its input."""
+    """A model answers conversations and continues text.
+
+    It runs one generation at a time, from one thread. Any thread may make a prompt or a stream, which checks its input.
+    """
 
     def __init__(self, folder: ModelFolder, files: ChatFiles, engine: Engine) -> None:
         self.folder = folder
@@ -82,31 +84,17 @@ class Model:
         return self.files.vocabulary.encode(text)
 
     def logits(self, token_ids: Sequence[int]) -> Tensor:
-        """float32 [tokens, vocabulary], on the CPU: the scores for whatever follows each token."""
+        """Returns the scores for whatever follows each token, as float32 [tokens, vocabulary] on the CPU."""
         chunks = self.engine.logits(token_ids)
         out = torch.empty(len(token_ids), self.folder.architecture.vocabulary)
         for rows, chunk in zip(out.split(LOGIT_ROWS), chunks, strict=True):
             rows.copy_(chunk)
         return out
 
-    def generate(
-        self, prompt: str | Sequence[int], *, stop: str | Sequence[str] = (), **options: Unpack[Options]
-    ) -> Iterator[str]:
+    def generate(self, prompt: str | Sequence[int], *, stop: str | Sequence[str] = (), **options: Any) -> Iterator[str]:
         """Continues raw text or token ids, with no chat template, and yields text as it is written."""
-        return (delta.text for delta in self.complete(prompt, stop=stop, **options))
-
-    def complete(
-        self,
-        prompt: str | Sequence[int],
-        *,
-        stop: str | Sequence[str] = (),
-        hooks: Hooks = _NO_HOOKS,
-        **options: Unpack[Options],
-    ) -> ReplyStream:
-        tokens = self.encode(prompt) if isinstance(prompt, str) else prompt
-        reply = Reply()
-        pieces = self._pieces(tokens, reply.usage, options, hooks, no_progress, None)
-        return ReplyStream(reply, read_plain(reply, pieces, StopStrings(stop)))
+        stream = self.start(self.text_prompt(prompt, stop), options)
+        return (delta.text for delta in stream)
 
     def stream(
         self,
@@ -120,67 +108,98 @@ class Model:
         stop: str | Sequence[str] = (),
         progress: Progress = no_progress,
         hooks: Hooks = _NO_HOOKS,
-        **options: Unpack[Options],
+        **options: Any,
     ) -> ReplyStream:
-        """Answers a conversation, or a single user message, piece by piece."""
-        prompt = self.files.encode_conversation(messages, tools, think)
-        reply = Reply()
-        offered, must_call = _offered(tools, tool_choice)
-        guide = None
-        if schema is not None or must_call or any(function.get("strict") for function in offered.values()):
-            guide = self.grammars.guide(think, schema, offered, must_call)
-        elif tools and not offered:  # they stay in the prompt, so that earlier turns can be reused
-            options["logit_bias"] = {**(options.get("logit_bias") or {}), self.encode("<tool_call>")[0]: -100}
-        one_call = not parallel_tool_calls or (not isinstance(tool_choice, str) and "function" in tool_choice)
-        reader = ReplyReader(reply, think, tools if offered else (), stop, one_call)
-        return ReplyStream(reply, reader.read(self._pieces(prompt, reply.usage, options, hooks, progress, guide)))
+        """Answers a conversation, or a single user message, piece by piece. The options are those of `Sampling`."""
+        prompt = self.chat_prompt(messages, think, tools, tool_choice, parallel_tool_calls, schema, stop)
+        return self.start(prompt, options, hooks, progress)
 
     def chat(self, messages: str | Sequence[Message], **settings: Any) -> Reply:
-        """`stream`, run to its end."""
+        """Runs `stream` to its end, and returns the reply."""
         stream = self.stream(messages, **settings)
         for _ in stream:
             pass
         return stream.reply
 
-    def _pieces(
+    def text_prompt(self, text: str | Sequence[int], stop: str | Sequence[str]) -> Prompt:
+        """Prepares raw text or token ids for `start`."""
+        stops = stop_strings(stop)
+        tokens = self.encode(text) if isinstance(text, str) else text
+        return Prompt(self.engine.checked(tokens, room=1), lambda reply, pieces: read_plain(reply, pieces, stops))
+
+    def chat_prompt(
         self,
-        prompt: Sequence[int],
-        usage: Usage,
-        options: Options,
-        hooks: Hooks,
-        progress: Progress,
-        guide: Guide | None,
-    ) -> Iterator[str]:
-        ids = self.engine.checked(prompt, room=1)
+        messages: str | Sequence[Message],
+        think: bool,
+        tools: Sequence[Tool],
+        tool_choice: str | Mapping[str, Any],
+        parallel_tool_calls: bool,
+        schema: Mapping[str, Any] | None,
+        stop: str | Sequence[str],
+    ) -> Prompt:
+        """Prepares a conversation for `start`."""
+        stops = stop_strings(stop)
+        tokens = self.engine.checked(self.files.encode_conversation(messages, tools, think), room=1)
+        offered, must_call = _offered(tools, tool_choice)
+        names_a_function = not isinstance(tool_choice, str) and "function" in tool_choice
+        one_call = names_a_function or not parallel_tool_calls
+        callable_tools = tools if offered else ()
+
+        def read(reply: Reply, pieces: Iterator[str]) -> Iterator[Delta]:
+            return ReplyReader(reply, think, callable_tools, stops, one_call).read(pieces)
+
+        if schema is not None or must_call or any(function.get("strict") for function in offered):
+            return Prompt(tokens, read, guide=self.grammars.guide(ReplyForm(think, schema, offered, must_call)))
+        if tools and not offered:  # the tools stay in the prompt, so that earlier turns can be reused
+            return Prompt(tokens, read, banned_token=self.encode(calls.OPEN)[0])
+        return Prompt(tokens, read)
+
+    def checked_sampling(self, options: Options) -> Sampling:
+        """Returns the checkpoint's sampling settings, updated by the options."""
         sampling = self.files.sampling.updated(**options)
         self.engine.sampler.check(sampling)
-        extras = Extras(self.files.boundaries(ids), guide, hooks.on_logits, hooks.prompt_logits)
+        return sampling
+
+    def start(
+        self, prompt: Prompt, options: Options, hooks: Hooks = _NO_HOOKS, progress: Progress = no_progress
+    ) -> ReplyStream:
+        """Returns a reply to the prompt. The model runs only as the reply's deltas are taken."""
+        sampling = self.checked_sampling(options)
+        if prompt.banned_token is not None:
+            sampling = sampling.updated(logit_bias={**sampling.logit_bias, prompt.banned_token: -100})
+        guide = prompt.guide.copy() if prompt.guide else None
+        extras = Extras(self.files.boundaries(prompt.tokens), guide, hooks.on_logits, hooks.prompt_logits)
+        reply = Reply()
 
         def report(stage: str, done: int, total: int) -> None:
             hooks.check()
             progress(stage, done, total)
 
         def tokens() -> Iterator[int]:
-            with closing(self.engine.generate(ids, sampling, self.files.stops, usage, report, extras)) as generated:
+            generated = self.engine.generate(prompt.tokens, sampling, self.files.stops, reply.usage, report, extras)
+            with closing(generated):
                 for token in generated:
                     yield token
                     hooks.check()
 
-        return self.files.vocabulary.decode(tokens())
+        return ReplyStream(reply, prompt.read(reply, self.files.vocabulary.decode(tokens())))
 
 
-def _offered(tools: Sequence[Tool], choice: str | Mapping[str, Any]) -> tuple[dict[str, Mapping[str, Any]], bool]:
-    """The functions that may be called, and whether one must be."""
+def _offered(tools: Sequence[Tool], choice: str | Mapping[str, Any]) -> tuple[list[Mapping[str, Any]], bool]:
+    """Returns the functions that may be called, and whether one must be."""
     known = functions(tools)
-    choice = choice["type"] if isinstance(choice, Mapping) and choice.keys() == {"type"} else choice
-    if choice in ("auto", "none"):
-        return known if choice == "auto" else {}, False
-    named = choice.get("function") if isinstance(choice, Mapping) else None
-    name = named.get("name") if isinstance(named, Mapping) else None
-    offered = {key: function for key, function in known.items() if choice == "required" or key == name}
-    if not offered:
-        raise LingEdgeError(
-            'tool_choice must be "auto", "none", or, given tools, "required" or '
-            '{"type": "function", "function": {"name": ...}} with the name of one of them.'
-        )
-    return offered, True
+    if isinstance(choice, Mapping) and choice.keys() == {"type"}:
+        choice = choice["type"]
+    if choice == "none":
+        return [], False
+    if choice == "auto":
+        return list(known.values()), False
+    if choice == "required" and known:
+        return list(known.values()), True
+    match choice:
+        case {"function": {"name": str(name)}} if name in known:
+            return [known[name]], True
+    raise LingEdgeError(
+        'tool_choice must be "auto", "none", or, given tools, "required" or '
+        '{"type": "function", "function": {"name": ...}} with the name of one of them.'
+    )

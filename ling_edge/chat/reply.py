@@ -14,17 +14,21 @@ from ling_edge.engine.engine import Usage
 from ling_edge.errors import LingEdgeError
 
 _THINK_END = "</think>"
-_AFTER_A_NAME = calls.FIRST_KEY, calls.CLOSE, END_OF_TURN
+_CALL_TAGS = (calls.FIRST_KEY, calls.CLOSE)  # one of these follows the name in a call
 _LONGEST_HEADING = 300
 
 
 class Delta(NamedTuple):
+    """A delta is the next piece of a reply's reasoning or of its answer."""
+
     kind: Literal["reasoning", "content"]
     text: str
 
 
 @dataclass
 class Reply:
+    """A reply is one turn of the model: its answer, its reasoning, its tool calls and what they cost."""
+
     content: str = ""
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
@@ -35,47 +39,61 @@ class Reply:
 
     @property
     def message(self) -> dict[str, Any]:
-        """This turn, to append to the conversation."""
-        made = {"tool_calls": self.tool_calls} if self.tool_calls else {}
-        return {"role": "assistant", "content": self.content, "reasoning_content": self.reasoning, **made}
+        """This turn as a message, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content, "reasoning_content": self.reasoning}
+        if self.tool_calls:
+            message["tool_calls"] = self.tool_calls
+        return message
 
 
-def _unfinished(text: str, endings: Iterable[str]) -> int:
-    """Where the end of the text could be the start of one of those, or else its length."""
-    starts = (
-        start
-        for ending in endings
-        for start in range(max(len(text) - len(ending) + 1, 0), len(text))
-        if text[start] == ending[0] and ending.startswith(text[start:])
-    )
-    return min(starts, default=len(text))
+def _unfinished(text: str, endings: Sequence[str]) -> int:
+    """Returns where the text's tail could be the start of one of the endings, or else the text's length."""
+    longest = max(map(len, endings), default=0)
+    for start in range(max(len(text) - longest + 1, 0), len(text)):
+        tail = text[start:]
+        if any(ending.startswith(tail) for ending in endings):
+            return start
+    return len(text)
+
+
+def stop_strings(stop: str | Sequence[str]) -> list[str]:
+    """Checks the option `stop`, and returns it as a list."""
+    strings = [stop] if isinstance(stop, str) else list(stop)
+    if not all(isinstance(string, str) and 0 < len(string) <= 1000 for string in strings):
+        raise LingEdgeError("Each stop string must be text of 1 to 1,000 characters.")
+    return strings
 
 
 class StopStrings:
-    """Holds back text that may turn out to begin one."""
+    """This filter ends a text at its first stop string, and holds back text that may turn out to begin one."""
 
-    def __init__(self, strings: str | Sequence[str]) -> None:
-        self._strings = [strings] if isinstance(strings, str) else list(strings)
-        self._held = ""
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._strings = strings
+        self._pending = ""
         self.met = False
-        if not all(isinstance(string, str) and 0 < len(string) <= 1000 for string in self._strings):
-            raise LingEdgeError("Each stop string must be text of 1 to 1,000 characters.")
 
     def take(self, text: str, last: bool = False) -> str:
-        text = "" if self.met else self._held + text
-        self._held = ""
-        # The one that is complete first, so that it does not matter how the text was split.
-        found = [(start + len(each), start) for each in self._strings if (start := text.find(each)) >= 0]
-        if found:
+        """Takes the next piece, and returns the text that can be shown."""
+        if self.met:
+            return ""
+        text = self._pending + text
+        spans = []
+        for string in self._strings:
+            start = text.find(string)
+            if start >= 0:
+                spans.append((start + len(string), start))
+        if spans:
             self.met = True
-            return text[: min(found)[1]]
+            _, start = min(spans)  # the one that is complete first, so that it does not matter how the text was split
+            return text[:start]
         end = len(text) if last else _unfinished(text, self._strings)
-        self._held = text[end:]
+        self._pending = text[end:]
         return text[:end]
 
 
-def read_plain(reply: Reply, pieces: Iterable[str], stops: StopStrings) -> Iterator[Delta]:
-    """For text that follows no template."""
+def read_plain(reply: Reply, pieces: Iterable[str], stop: Sequence[str]) -> Iterator[Delta]:
+    """Fills in `reply` from text that follows no template, as the deltas are taken."""
+    stops = StopStrings(stop)
     for piece in chain(pieces, [None]):
         if text := stops.take(piece or "", last=piece is None):
             reply.content += text
@@ -86,7 +104,7 @@ def read_plain(reply: Reply, pieces: Iterable[str], stops: StopStrings) -> Itera
 
 
 class ReplyReader:
-    """Fills in `reply` as the deltas are taken from `read`.
+    """A reader parses one turn of a chat, and fills in `reply` as the deltas are taken from `read`.
 
     Line breaks that the template puts around reasoning and calls are left out, so a turn renders as it was written.
     """
@@ -96,11 +114,11 @@ class ReplyReader:
         reply: Reply,
         thinking: bool,
         tools: Sequence[Tool],
-        stop: str | Sequence[str] = (),
+        stop: Sequence[str] = (),
         one_call: bool = False,
     ) -> None:
         self._reply = reply
-        self._tools = tools
+        self._functions = functions(tools)
         self._stops = StopStrings(stop)
         self._one_call = one_call
         # The prompt has already opened the reasoning. A call may begin before it is closed.
@@ -113,8 +131,9 @@ class ReplyReader:
     def read(self, pieces: Iterable[str]) -> Iterator[Delta]:
         yield from self._split(pieces)
         by_itself = self._ended or self._reply.usage.finish == "stop"
-        if self._section == "call" and by_itself:  # only tags are missing. One that was cut off is dropped.
-            self._reply.tool_calls.append(calls.parse_call(self._call, self._tools))
+        if self._section == "call" and by_itself:
+            # Only its closing tags are missing. A call that was cut off is dropped.
+            self._reply.tool_calls.append(calls.parse_call(self._call, self._functions))
         if self._section == "reasoning" and by_itself:
             # The turn ended with its reasoning still open, so that was the answer.
             self._section = "content"
@@ -128,47 +147,56 @@ class ReplyReader:
             self._reply.usage.finish = "stop"
 
     def _split(self, pieces: Iterable[str]) -> Iterator[Delta]:
-        held = ""
+        pending = ""
         for piece in chain(pieces, [None]):
-            held += piece or ""
-            while found := re.search("|".join(map(re.escape, self._markers())), held):
+            last = piece is None
+            pending += piece or ""
+            while found := re.search("|".join(map(re.escape, self._markers())), pending):
                 marker = found[0]
-                rest = held[found.end() :]
-                opens = marker != calls.OPEN or self._opens_call(rest, last=piece is None)
-                yield from self._take(held[: found.end() if opens is False else found.start()])
-                held = marker + rest if opens is None else rest
-                if opens and not self._stops.met:
+                before = pending[: found.start()]
+                rest = pending[found.end() :]
+                is_marker = marker != calls.OPEN or self._opens_call(rest, last)
+                if is_marker is None:
+                    yield from self._take(before)
+                    pending = marker + rest
+                    break
+                yield from self._take(before if is_marker else before + marker)
+                pending = rest
+                if is_marker and not self._stops.met:
                     self._cross(marker)
                 if self._ended or self._stops.met:
                     return
-                if opens is None:
-                    break
             else:
-                start = len(held) if piece is None else _unfinished(held, self._markers())
-                yield from self._take(held[:start])
-                held = held[start:]
+                start = len(pending) if last else _unfinished(pending, self._markers())
+                yield from self._take(pending[:start])
+                pending = pending[start:]
             if self._stops.met:
                 return
 
     def _opens_call(self, rest: str, last: bool) -> bool | None:
-        """Prose may mention the tag too. None is "too early to tell"."""
+        """Says whether the tag before `rest` opens a call, since prose may mention it too. None means too early."""
         heading = calls.HEADING.match(rest[:_LONGEST_HEADING])
         assert heading
+        name = heading[1]
         following = rest[heading.end() :]
-        if following.startswith(_AFTER_A_NAME[:2]):
-            return bool(heading[1])
+        if following.startswith(_CALL_TAGS):
+            return bool(name)
         if following.startswith(END_OF_TURN) or (last and self._reply.usage.finish == "stop"):
-            return heading[1] in functions(self._tools) and (not following or following.startswith("<"))
-        return (last or None) if any(tag.startswith(following) for tag in _AFTER_A_NAME) else False
+            return name in self._functions and (not following or following.startswith("<"))
+        if not any(tag.startswith(following) for tag in (*_CALL_TAGS, END_OF_TURN)):
+            return False
+        return True if last else None
 
     def _markers(self) -> list[str]:
-        """The model sometimes spells the end of its turn in ordinary tokens."""
+        """Returns the markers that can end the present section."""
+        markers = [END_OF_TURN]  # the model sometimes spells it in ordinary tokens
         if self._section == "call":
-            return [END_OF_TURN, calls.CLOSE]
-        # With no tools on offer, a call is only text that the model was asked to write.
-        opening = [calls.OPEN] if self._tools else []
-        closing = [_THINK_END] if self._section == "reasoning" or self._reply.tool_calls else []
-        return [END_OF_TURN, *opening, *closing]
+            return [*markers, calls.CLOSE]
+        if self._functions:  # with no tools on offer, a call is only text that the model was asked to write
+            markers.append(calls.OPEN)
+        if self._section == "reasoning" or self._reply.tool_calls:
+            markers.append(_THINK_END)
+        return markers
 
     def _cross(self, marker: str) -> None:
         if self._section == "call" and not calls.can_close(self._call):
@@ -177,7 +205,7 @@ class ReplyReader:
             self._ended = True
         else:
             if marker == calls.CLOSE:
-                self._reply.tool_calls.append(calls.parse_call(self._call, self._tools))
+                self._reply.tool_calls.append(calls.parse_call(self._call, self._functions))
                 self._ended = self._one_call
             self._section = "call" if marker == calls.OPEN else "content"
             self._call = ""
@@ -187,12 +215,22 @@ class ReplyReader:
     def _take(self, text: str) -> Iterator[Delta]:
         if self._section == "call":
             self._call += text
-        elif text := text.lstrip("\n") if self._opening else text:
-            text = self._breaks + text
-            self._opening = False
-            shown = text.rstrip("\n")
-            self._breaks = text[len(shown) :]
-            yield from self._add(self._section, self._stops.take(shown) if self._section == "content" else shown)
+            return
+        if self._opening:
+            text = text.lstrip("\n")
+        if not text:
+            return
+        self._opening = False
+        shown = text.rstrip("\n")
+        if not shown:
+            self._breaks += text
+            return
+        trailing_breaks = text[len(shown) :]
+        shown = self._breaks + shown
+        self._breaks = trailing_breaks
+        if self._section == "content":
+            shown = self._stops.take(shown)
+        yield from self._add(self._section, shown)
 
     def _add(self, kind: Literal["reasoning", "content"], text: str) -> Iterator[Delta]:
         if text:

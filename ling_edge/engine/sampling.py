@@ -1,8 +1,11 @@
+"""The sampling options, and the sampler that applies them to one generation."""
+
 import math
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -11,120 +14,169 @@ from torch import Tensor
 from ling_edge.errors import LingEdgeError
 from ling_edge.kernels.interface import LEAST_DRAW_WIDTH, SamplingBuffers
 
-_RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
-    "temperature": (Real, lambda value: 0 <= value < math.inf, "0 or more"),
-    "top_p": (Real, lambda value: 0 < value <= 1, "above 0 and at most 1"),
-    "top_k": (Integral, lambda value: value >= 0, "a whole number, or 0 for no limit"),
-    "seed": (Integral, lambda value: value >= 0, "a whole number from 0 up"),
-    "max_tokens": (Integral, lambda value: value >= 1, "a whole number from 1 up"),
-    "presence_penalty": (Real, lambda value: -2 <= value <= 2, "from -2 to 2"),
-    "frequency_penalty": (Real, lambda value: -2 <= value <= 2, "from -2 to 2"),
-    "repetition_penalty": (Real, lambda value: 0 < value <= 10, "above 0 and at most 10"),
-    "min_p": (Real, lambda value: 0 <= value <= 1, "from 0 to 1"),
-    "logit_bias": (
-        Mapping,
-        lambda value: all(
-            isinstance(k, Integral) and isinstance(v, int | float) and abs(v) <= 100 for k, v in value.items()
-        ),
-        "a dict from token ids to numbers from -100 to 100",
-    ),
-}
+_DRAW_WIDTHS = (LEAST_DRAW_WIDTH, 128, 1024)  # each needs its own graphs, so there are few
+_LARGEST_FACTOR = 1e20
+
+
+class _Range(NamedTuple):
+    kind: type
+    holds: Callable[[Any], bool]
+    description: str
+
+
+def _are_biases(biases: Mapping[Any, Any]) -> bool:
+    are_numbers = all(isinstance(token, Integral) and isinstance(bias, Real) for token, bias in biases.items())
+    return are_numbers and all(abs(bias) <= 100 for bias in biases.values())
+
+
+_NOT_NEGATIVE = _Range(Real, lambda value: 0 <= value < math.inf, "0 or more")
+_FRACTION = _Range(Real, lambda value: 0 <= value <= 1, "from 0 to 1")
+_POSITIVE_FRACTION = _Range(Real, lambda value: 0 < value <= 1, "above 0 and at most 1")
+_PENALTY = _Range(Real, lambda value: -2 <= value <= 2, "from -2 to 2")
+_DIVISOR = _Range(Real, lambda value: 0 < value <= 10, "above 0 and at most 10")
+_WHOLE = _Range(Integral, lambda value: value >= 0, "a whole number from 0 up")
+_COUNT = _Range(Integral, lambda value: value >= 1, "a whole number from 1 up")
+_COUNT_OR_ALL = _WHOLE._replace(description="a whole number, or 0 for no limit")
+_BIASES = _Range(Mapping, _are_biases, "a dict from token ids to numbers from -100 to 100")
+
+
+def _option(default: Any, allowed: _Range) -> Any:
+    return field(default=default, metadata={"allowed": allowed})
 
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 0.6  # 0 is greedy
-    top_p: float = 0.95
-    top_k: int = 20  # 0 keeps every token
-    seed: int | None = None
-    max_tokens: int = 32768  # Ling can loop without ever ending its turn
-    presence_penalty: float = 0.0  # taken from the score of each token that the reply already has
-    frequency_penalty: float = 0.0  # likewise, for each time that it has it
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    repetition_penalty: float = 1.0  # divides the positive scores, and multiplies the others, of all tokens so far
-    min_p: float = 0.0  # of the likeliest token's probability
+    """The settings of one generation. The Python API and the server take their options from these fields."""
+
+    temperature: float = _option(0.6, _NOT_NEGATIVE)  # 0 is greedy
+    top_p: float = _option(0.95, _POSITIVE_FRACTION)
+    top_k: int = _option(20, _COUNT_OR_ALL)
+    seed: int | None = _option(None, _WHOLE)
+    max_tokens: int = _option(32768, _COUNT)  # Ling can loop without ever ending its turn
+    presence_penalty: float = _option(0.0, _PENALTY)  # taken once from the score of each token in the reply
+    frequency_penalty: float = _option(0.0, _PENALTY)  # taken for each time that the token is in the reply
+    logit_bias: Mapping[int, float] = field(default_factory=dict, metadata={"allowed": _BIASES})
+    # Divides the positive scores, and multiplies the others, of all tokens in the prompt and the reply.
+    repetition_penalty: float = _option(1.0, _DIVISOR)
+    min_p: float = _option(0.0, _FRACTION)  # a fraction of the likeliest token's probability
 
     def __post_init__(self) -> None:
-        for name, (kind, in_range, wanted) in _RULES.items():
-            value = getattr(self, name)
-            if not ((isinstance(value, kind) and in_range(value)) or (name == "seed" and value is None)):
-                raise LingEdgeError(f"{name} is {value!r}, and must be {wanted}.")
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if value is None and option.default is None:
+                continue
+            allowed = option.metadata["allowed"]
+            if not (isinstance(value, allowed.kind) and allowed.holds(value)):
+                raise LingEdgeError(f"{option.name} is {reprlib.repr(value)}, and must be {allowed.description}.")
 
     def updated(self, **options: Any) -> "Sampling":
-        """With the options that are not None."""
-        if unknown := options.keys() - _RULES.keys():
-            raise LingEdgeError(f"There is no option {min(unknown)}. The options are {', '.join(_RULES)}.")
+        """Returns a copy that has those of the options that are not None."""
+        if unknown := options.keys() - OPTION_TYPES.keys():
+            raise LingEdgeError(f"There is no option {min(unknown)}. The options are {', '.join(OPTION_TYPES)}.")
         return replace(self, **{name: value for name, value in options.items() if value is not None})
 
 
+OPTION_TYPES: dict[str, Any] = {option.name: option.type for option in fields(Sampling)}
+
+
+def _moderate(factor: float) -> float:
+    """Clamps a positive factor to where float32 scores cannot overflow. Beyond that, it changes no draw."""
+    return float(min(max(factor, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR))
+
+
 class Guide(Protocol):
-    """Holds a reply to a grammar."""
+    """A guide holds a reply to a grammar, by forbidding the tokens that would leave it."""
 
     def forbidden(self) -> Tensor:
-        """bool [vocabulary], on the host."""
+        """Returns bool [vocabulary], on the host."""
 
-    def accept(self, token: int) -> None: ...
+    def accept(self, token: int) -> None:
+        """Moves past a token that was drawn."""
 
 
 class Sampler:
-    """Keeps a generation's settings and random numbers in the buffers that the backend draws from."""
+    """A sampler keeps a generation's settings and random numbers in the buffers that the backend draws from."""
 
     def __init__(self, vocabulary: int, context: int, device: torch.device) -> None:
-        self.bias = torch.zeros(vocabulary, device=device)  # under that of every generation
-        settings, uniforms = (torch.zeros(size, dtype=torch.float64, device=device) for size in (3, context + 1))
+        self.bias = torch.zeros(vocabulary, device=device)  # each generation adds its own bias to this one
+        settings = torch.zeros(3, dtype=torch.float64, device=device)
+        uniforms = torch.zeros(context + 1, dtype=torch.float64, device=device)
         self.buffers = SamplingBuffers(self.bias.clone(), settings, uniforms, 0)
         self.prepare(Sampling(), (), 0)
 
     def check(self, settings: Sampling) -> None:
-        if not all(0 <= token < len(self.bias) for token in settings.logit_bias):
-            raise LingEdgeError(f"The token ids in logit_bias must lie between 0 and {len(self.bias) - 1}.")
+        """Refuses settings that do not suit this vocabulary. Any thread may call it."""
+        vocabulary = len(self.bias)
+        if not all(0 <= token < vocabulary for token in settings.logit_bias):
+            raise LingEdgeError(f"The token ids in logit_bias must lie between 0 and {vocabulary - 1}.")
 
     def prepare(self, settings: Sampling, prompt: Sequence[int], count: int, guide: Guide | None = None) -> None:
-        """For `count` draws, after the prompt."""
+        """Fills the buffers for `count` draws after the prompt."""
         self.check(settings)
-        top_k = min(settings.top_k or len(self.bias), len(self.bias)) if settings.temperature else 1
-        # Each width needs its own graphs, so there are few.
-        width = next((width for width in (LEAST_DRAW_WIDTH, 128, 1024) if top_k <= width), len(self.bias))
-        self.buffers = buffers = self.buffers._replace(width=min(width, len(self.bias)))
-        buffers.settings.copy_(
-            torch.from_numpy(np.array([settings.temperature or 1, settings.top_p, top_k], np.float64))
-        )
-        buffers.uniforms[len(prompt) : len(prompt) + count] = torch.from_numpy(
-            np.random.default_rng(settings.seed).random(count)
-        )
-        self._settings, self._guide, self._drawn = settings, guide, set[int]()
+        self._settings = settings
+        self._guide = guide
+        self._drawn = set[int]()
+        self._fill_settings()
+        uniforms = np.random.default_rng(settings.seed).random(count)
+        self.buffers.uniforms[len(prompt) : len(prompt) + count] = torch.from_numpy(uniforms)
         self.reshapes = settings.repetition_penalty != 1 or settings.min_p > 0  # whether a bias is not enough
         self.steered = bool(guide or settings.presence_penalty or settings.frequency_penalty or self.reshapes)
         if self.reshapes:
             self._seen = torch.zeros_like(self.bias, dtype=torch.bool)
             self._seen[list(prompt)] = True
+        biased_tokens = [int(token) for token in settings.logit_bias]
+        biases = [float(bias) for bias in settings.logit_bias.values()]
         self._unmasked = self.bias.clone()
-        self._unmasked[list(settings.logit_bias)] += self.bias.new_tensor(list(settings.logit_bias.values()))
+        self._unmasked[biased_tokens] += self.bias.new_tensor(biases)
         self._mask()
 
     def reshaped(self, logits: Tensor) -> Tensor:
+        """Returns the logits after the repetition penalty and min-p."""
         if not self.reshapes:
             return logits
         settings = self._settings
-        penalty = self._settings.repetition_penalty
-        logits = torch.where(self._seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
+        penalty = _moderate(settings.repetition_penalty)
+        penalized = torch.where(logits > 0, logits / penalty, logits * penalty)
+        logits = torch.where(self._seen, penalized, logits)
         if not settings.min_p:
             return logits
         scores = logits + self.buffers.bias
-        return logits.masked_fill(scores < scores.max() + settings.temperature * math.log(settings.min_p), -torch.inf)
+        least = scores.max() + _moderate(settings.temperature) * math.log(_moderate(settings.min_p))
+        return logits.masked_fill(scores < least, -torch.inf)
 
     def accept(self, token: int) -> None:
+        """Updates the penalties and the grammar's mask for a token that was drawn."""
         if self.reshapes:
             self._seen[token] = True
-        if self.steered:
-            settings = self._settings
-            self._unmasked[token] -= settings.frequency_penalty + settings.presence_penalty * (token not in self._drawn)
-            if self._guide:
-                self._guide.accept(token)
-            self._drawn.add(token)
-            self._mask()
+        if not self.steered:
+            return
+        penalty = self._settings.frequency_penalty
+        if token not in self._drawn:
+            penalty += self._settings.presence_penalty
+        self._unmasked[token] -= float(penalty)
+        self._drawn.add(token)
+        if self._guide:
+            self._guide.accept(token)
+        self._mask()
+
+    def _fill_settings(self) -> None:
+        settings = self._settings
+        vocabulary = len(self.bias)
+        if settings.temperature:
+            temperature = _moderate(settings.temperature)
+            top_k = min(settings.top_k or vocabulary, vocabulary)
+        else:
+            temperature = 1.0
+            top_k = 1
+        width = next((width for width in _DRAW_WIDTHS if top_k <= width), vocabulary)
+        self.buffers = self.buffers._replace(width=min(width, vocabulary))
+        values = np.array([temperature, _moderate(settings.top_p), top_k], np.float64)
+        self.buffers.settings.copy_(torch.from_numpy(values))
 
     def _mask(self) -> None:
-        self.buffers.bias.copy_(self._unmasked)
+        bias = self.buffers.bias
+        bias.copy_(self._unmasked)
         if self._guide:
-            self.buffers.bias.masked_fill_(self._guide.forbidden().to(self.bias.device), -torch.inf)
+            bias.masked_fill_(self._guide.forbidden().to(bias.device), -torch.inf)
+            if bias.max() == -torch.inf:  # the draw would take this for a fault of the model
+                raise LingEdgeError("The schema allows no token at this point of the reply. Simplify it.")

@@ -1,1 +1,1 @@
-"""The OpenAI protocol over a loaded model."""
+"""Serves a loaded model over the OpenAI API."""

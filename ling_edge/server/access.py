@@ -1,11 +1,11 @@
-"""Who may use the server: whoever has the key or, without one, programs on this machine but no web page."""
+"""Decides who may use the server: whoever has the key or, without one, programs on this machine but no web page."""
 
 import hmac
 import ipaddress
 import re
 from collections.abc import Mapping
 
-from ling_edge.server.worker import Refusal
+from ling_edge.server.refusal import Refusal
 
 
 def is_loopback(host: str) -> bool:

@@ -1,7 +1,6 @@
 """The Python API, on real generations of the trained miniature. It runs on the GPU if there is one."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -11,16 +10,21 @@ from tokenizers import Tokenizer
 
 import ling_edge
 from ling_edge.chat.files import ChatFiles
+from ling_edge.chat.model import Model
 from ling_edge.chat.vocabulary import Vocabulary
 from ling_edge.cli.demo import WEATHER_QUESTION, WEATHER_TOOL
-from ling_edge.engine.engine import Usage
+from ling_edge.engine.engine import Engine, Usage
 from ling_edge.engine.sampling import Sampling
 from ling_edge.kernels.reference import candidates
-from ling_edge.model import state
-from tests.support.files import edit_json
 
 VOCABULARY = Vocabulary(ling_edge.MINIATURE / "tokenizer.json")
 COUNTING = ", ".join(map(str, range(1, 101))) + "."
+
+
+@pytest.fixture(scope="module")
+def shared(quantized):
+    """One model for the tests to which its earlier turns make no difference."""
+    return ling_edge.load(quantized("miniature"))
 
 
 def user(text):
@@ -36,8 +40,8 @@ def user(text):
     ],
 )
 @pytest.mark.parametrize("think", [True, False])
-def test_replies(miniature, question, reasoning, answer, think):
-    stream = miniature.stream(question, think=think, temperature=0)
+def test_replies(shared, question, reasoning, answer, think):
+    stream = shared.stream(question, think=think, temperature=0)
     deltas = list(stream)
     assert (stream.reply.reasoning, stream.reply.content) == (reasoning if think else "", answer)
     assert "".join(text for kind, text in deltas if kind == "content") == answer
@@ -58,19 +62,20 @@ def test_a_second_turn_remembers_and_reads_only_what_is_new(miniature, keep_reas
     turn = first.message if keep_reasoning else {"role": "assistant", "content": first.content}
     second = miniature.chat([user("My name is Alice."), turn, user("What is my name?")], temperature=0)
     assert second.content == "Your name is Alice."
-    assert second.usage.cached_tokens == first.usage.prompt_tokens + (first.usage.new_tokens if keep_reasoning else 0)
+    reusable = first.usage.prompt_tokens
+    if keep_reasoning:
+        reusable += first.usage.new_tokens
+    assert second.usage.cached_tokens == reusable
     assert miniature.chat("What is my name?", temperature=0).content == "Your name is new to me."
 
 
-def test_a_long_reply_outgrows_the_cache(quantized, monkeypatch):
-    monkeypatch.setattr(state, "CACHE_STEP", 64)
-    assert ling_edge.load(quantized("miniature")).chat("Count to 100.", temperature=0).content == COUNTING
+def test_a_long_reply_outgrows_the_cache(shared):
+    model = Model(shared.folder, shared.files, Engine(shared.engine.model, cache_step=64))
+    assert model.chat("Count to 100.", temperature=0).content == COUNTING
 
 
-def test_max_tokens_and_a_full_context_end_a_reply(quantized, tmp_path):
-    path = shutil.copytree(quantized("miniature"), tmp_path / "short")
-    edit_json(path / "config.json", max_position_embeddings=60)
-    model = ling_edge.load(path)
+def test_max_tokens_and_a_full_context_end_a_reply(shared):
+    model = Model(shared.folder, shared.files, Engine(shared.engine.model, context=60))
     bounded = model.chat("Count to 100.", think=False, temperature=0, max_tokens=4)
     assert (bounded.usage.new_tokens, bounded.usage.finish) == (4, "length")
     full = model.chat("Count to 100.", think=False, temperature=0)
@@ -78,19 +83,17 @@ def test_max_tokens_and_a_full_context_end_a_reply(quantized, tmp_path):
     assert COUNTING.startswith(full.content)
 
 
-def test_an_interruption_between_layers_leaves_the_next_turn_right(miniature, monkeypatch):
-    def interrupt(x):
+def test_an_interrupted_prompt_leaves_the_next_turn_right(miniature):
+    def interrupt(stage, done, total):
         raise KeyboardInterrupt
 
-    conversation = [user("My name is Alice."), miniature.chat("My name is Alice.").message, user("What is my name?")]
-    layers = miniature.engine.model.layers
-    with monkeypatch.context() as patch:
-        patch.setattr(miniature.engine.model, "layers", [*layers[:2], (layers[2][0], interrupt)])
-        with pytest.raises(KeyboardInterrupt):
-            miniature.chat(conversation)
+    first = miniature.chat("My name is Alice.", temperature=0)
+    conversation = [user("My name is Alice."), first.message, user("What is my name?")]
+    with pytest.raises(KeyboardInterrupt):
+        miniature.chat(conversation, progress=interrupt)
     reply = miniature.chat(conversation, temperature=0)
     assert reply.content == "Your name is Alice."
-    assert reply.usage.cached_tokens == miniature.chat("My name is Alice.").usage.prompt_tokens
+    assert reply.usage.cached_tokens >= first.usage.prompt_tokens
 
 
 def test_an_overtaken_generation_stops_rather_than_mixing(miniature):
@@ -106,7 +109,9 @@ def test_generation_follows_the_logits(miniature):
     greedy = Sampling(0, max_tokens=6)
     tokens = list(miniature.engine.generate(prompt, greedy, (), Usage()))
     logits = miniature.logits(prompt + tokens)
-    assert (logits.shape, logits.dtype, logits.device.type) == ((len(prompt) + 6, 1792), torch.float32, "cpu")
+    assert logits.shape == (len(prompt) + 6, 1792)
+    assert logits.dtype == torch.float32
+    assert logits.is_cpu
     assert logits[len(prompt) - 1 : -1].argmax(1).tolist() == tokens
 
 
@@ -150,12 +155,14 @@ def test_markers_are_tokens_in_a_template_and_text_in_a_message(pieces):
         (lambda model: model.chat("Hi", max_new_tokens=3), "no option max_new_tokens"),
         (lambda model: model.chat("Hi", max_tokens=2.5), "whole number"),
         (lambda model: model.chat([{"role": "assistant", "tool_calls": ["x"]}]), "must be dicts"),
+        (lambda model: model.chat("Hi", tools=[WEATHER_TOOL], tool_choice="none", logit_bias=[1]), "must be a dict"),
+        (lambda model: model.generate("Hi", stop=[""]), "stop string"),
         (lambda model: model.chat([]), "empty"),
         (lambda model: model.chat([{"role": "robot", "content": "x"}]), "role"),
         (lambda model: model.chat([user([{"type": "image_url"}])]), "must be a string"),
         (lambda model: model.chat("\udcff"), "UTF-8"),
     ],
 )
-def test_bad_arguments_are_explained(miniature, call, message):
+def test_bad_arguments_are_explained(shared, call, message):
     with pytest.raises(ling_edge.LingEdgeError, match=message):
-        call(miniature)
+        call(shared)

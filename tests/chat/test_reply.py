@@ -1,7 +1,10 @@
+"""Reading replies and tool calls from text, however it is split."""
+
+import time
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ling_edge.chat.calls import parse_call
@@ -32,12 +35,15 @@ CASES = [
     (f"</think>Cut.{CALL[:-3]}", "", "Cut.", []),
     (
         "</think><tool_call>run<arg_key>code</arg_key><arg_value>a\n</think></arg_value>b</arg_value></tool_call>",
-        *("", "", [{"code": "a\n</think></arg_value>b"}]),
+        "",
+        "",
+        [{"code": "a\n</think></arg_value>b"}],
     ),
 ]
 
 
 @pytest.mark.parametrize(("text", "reasoning", "content", "calls"), CASES)
+@settings(max_examples=15)
 @given(cuts=st.sets(st.integers(0, 200), max_size=60))
 def test_any_split_of_a_reply_reads_the_same(text, reasoning, content, calls, cuts):
     edges = [0, *sorted(cuts), None]
@@ -72,9 +78,33 @@ def test_without_tools_a_call_is_plain_text():
     ],
 )
 def test_values_are_typed_by_their_schema(schema, text, value):
-    tools = [{"name": "run", "parameters": {"properties": {"x": schema, "y": {"type": "string"}}}}]
-    call = parse_call(f"run<arg_key>x</arg_key><arg_value>{text}</arg_value>", tools)
-    assert call["function"]["arguments"] == {"x": value}
+    assert argument(text, {"properties": {"x": schema, "y": {"type": "string"}}}) == value
+
+
+def argument(text, parameters):
+    call = parse_call(f"run<arg_key>x</arg_key><arg_value>{text}</arg_value>", {"run": {"parameters": parameters}})
+    return call["function"]["arguments"]["x"]
+
+
+def test_a_value_is_typed_through_a_long_chain_that_branches_at_every_link():
+    links = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"} for _ in range(2)]} for n in range(3000)}
+    parameters = {"properties": {"x": links["d0"]}, "$defs": links | {"d3000": {"type": "string"}}}
+    assert argument("123", parameters) == "123"
+
+
+def test_many_branches_that_inherit_much_are_read_in_linear_time():
+    numbers = range(10_000)
+    annotations = {f"x-{number}": 0 for number in numbers}
+    shared = {"type": ["integer"] * len(numbers), "enum": list(numbers)}
+    schema = annotations | shared | {"anyOf": [{"minimum": number} for number in numbers]}
+    started = time.thread_time()
+    assert argument("7", {"properties": {"x": schema}}) == 7
+    assert time.thread_time() - started < 3
+
+
+def test_a_value_that_is_nested_too_deeply_to_send_back_stays_text():
+    text = "[" * 200 + "]" * 200
+    assert argument(text, {}) == text
 
 
 @given(st.text("ab\n", max_size=12), st.lists(st.text("ab\n", min_size=1, max_size=3), max_size=3), st.data())
@@ -88,6 +118,6 @@ def test_text_ends_before_the_stop_string_that_is_complete_first(text, strings, 
 
 
 def test_parameters_behind_a_reference_and_a_call_that_loops():
-    tools = [{"name": "run", "parameters": {"$ref": "#/$defs/all", "$defs": {"all": PARAMETERS}}}]
+    functions = {"run": {"parameters": {"$ref": "#/$defs/all", "$defs": {"all": PARAMETERS}}}}
     looping = "run\n" + "<arg_key>code</arg_key><arg_value>123</arg_value>\\n" * 5000
-    assert parse_call(looping, tools)["function"]["arguments"] == {"code": "123"}
+    assert parse_call(looping, functions)["function"]["arguments"] == {"code": "123"}

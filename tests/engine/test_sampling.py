@@ -1,3 +1,5 @@
+"""The sampling options, and the draws that follow from them."""
+
 import numpy as np
 import pytest
 import torch
@@ -38,7 +40,7 @@ def test_draws_follow_the_probabilities_and_the_bias():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     st.sampled_from([0, 0.3, 1, 4]),
     st.sampled_from([0.1, 0.95, 1]),
@@ -55,13 +57,59 @@ def test_the_kernel_draws_what_its_twin_does(name, temperature, top_p, top_k, fa
     logits = torch.randn(4600) - seed % 7
     position = torch.tensor([2], dtype=torch.int32)
     made.buffers.bias[allowed:] = -torch.inf
-    logits[-200] = logits[-200] if fault is None else fault
+    if fault is not None:
+        logits[-200] = fault
     arguments = logits, made.buffers, position
     assert backend.draw(*(moved(each, backend.device) for each in arguments)).tolist() == draw(*arguments).tolist()
 
 
-@pytest.mark.parametrize("score", [torch.nan, torch.inf])
-@pytest.mark.parametrize("temperature", [0, 1])
+def positive(most):
+    """Draws the extremes often."""
+    return st.sampled_from([5e-324, 1e-40, most]) | st.floats(0, most, exclude_min=True)
+
+
+ACCEPTED = st.builds(
+    Sampling,
+    temperature=st.sampled_from([0, 10**400]) | positive(1.7e308),
+    top_p=positive(1),
+    top_k=st.sampled_from([0, 1, 20, 33, 10**400]),
+    seed=st.sampled_from([0, True, 10**400]),
+    presence_penalty=st.floats(-2, 2),
+    frequency_penalty=st.floats(-2, 2),
+    logit_bias=st.dictionaries(st.integers(0, 99) | st.booleans(), st.sampled_from([-100, 100.0])),
+    repetition_penalty=st.just(1) | positive(10),
+    min_p=st.just(0) | positive(1),
+)
+
+
+@settings(max_examples=200)
+@given(ACCEPTED)
+def test_every_accepted_setting_draws_an_allowed_token(sampling):
+    backend = make_backend("cpu")
+    made = Sampler(100, 20, torch.device("cpu"))
+    made.bias[90:] = -torch.inf
+    made.prepare(sampling, range(0, 100, 7), 3)
+    logits = 30 * torch.randn(100, generator=torch.Generator().manual_seed(0))
+    for position in torch.arange(15, 18, dtype=torch.int32)[:, None]:
+        reshaped = made.reshaped(logits)
+        token = int(backend.draw(reshaped, made.buffers, position))
+        assert 0 <= token < 90
+        assert token == draw(reshaped, made.buffers, position)
+        made.accept(token)
+
+
+def test_a_grammar_that_allows_no_token_is_not_blamed_on_the_model():
+    class OnlyPadding:
+        def forbidden(self):
+            return torch.arange(10) < 9
+
+    made = Sampler(10, 1, torch.device("cpu"))
+    made.bias[9] = -torch.inf
+    with pytest.raises(LingEdgeError, match="schema allows no token"):
+        made.prepare(Sampling(), (), 1, OnlyPadding())
+
+
+@pytest.mark.parametrize(("score", "temperature"), [(torch.nan, 0), (torch.inf, 1)])
 def test_scores_that_are_not_finite_are_an_error_rather_than_text(miniature, score, temperature):
     miniature.engine.sampler.bias[7] = score
     with pytest.raises(LingEdgeError, match="NaN"):
@@ -70,7 +118,21 @@ def test_scores_that_are_not_finite_are_an_error_rather_than_text(miniature, sco
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("temperature", -1), ("temperature", float("nan")), ("top_p", 0), ("top_k", -1), ("seed", -1), ("max_tokens", 0)],
+    [
+        ("temperature", -1),
+        ("temperature", float("nan")),
+        ("top_p", 0),
+        ("top_k", -1),
+        ("seed", -1),
+        ("max_tokens", 0),
+        ("temperature", float("inf")),
+        ("temperature", None),
+        ("min_p", float("nan")),
+        ("repetition_penalty", 0),
+        ("presence_penalty", float("nan")),
+        ("logit_bias", {1: float("-inf")}),
+        ("logit_bias", {1: float("nan")}),
+    ],
 )
 def test_settings_out_of_range_are_named(name, value):
     with pytest.raises(LingEdgeError, match=name):

@@ -1,0 +1,98 @@
+"""Tries out a grammar in a child process, before this one compiles it.
+
+llguidance compiles in native code that recurses and cannot be interrupted. A few kilobytes of valid schema can overflow
+its stack, or double its memory with each line, in more ways than a check of the schema could foresee. Whatever the
+child compiles within its limits is safe to compile again. This module must not import torch, so that it starts quickly.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import lru_cache
+from typing import TypeVar
+
+from llguidance import LLMatcher
+
+from ling_edge.chat.lark import ReplyForm, write_grammar
+from ling_edge.errors import LingEdgeError
+
+Result = TypeVar("Result")
+
+MOST_SECONDS = 3  # of processor time, so that a busy machine refuses no more than an idle one
+MOST_BYTES = 300_000_000
+_STACK_BYTES = 128 << 20  # the child has half of this
+_POLL_SECONDS = 0.02
+_PYTHON_FAILED = 1  # exit codes
+_OVER_LIMIT = 3
+
+_trials = threading.Semaphore(2)
+_stack_size_lock = threading.Lock()  # the size of new threads' stacks is one setting for the whole process
+
+
+def on_large_stack(work: Callable[[], Result], stack_bytes: int = _STACK_BYTES) -> Future[Result]:
+    """Starts `work` on a thread of its own, since the caller's stack may be of any size."""
+    pool = ThreadPoolExecutor(1)
+    with _stack_size_lock:
+        usual = threading.stack_size(stack_bytes)
+        try:
+            return pool.submit(work)
+        finally:
+            threading.stack_size(usual)
+            pool.shutdown(wait=False)
+
+
+def tried_grammar(form: ReplyForm) -> str | None:
+    """Returns the form's grammar, or None if writing and compiling it goes beyond the limits."""
+    try:
+        encoded = json.dumps(form, default=dict)
+    except (TypeError, ValueError):
+        raise LingEdgeError("A schema may hold only JSON: dicts, lists, strings, numbers, booleans and None.") from None
+    return _run_trial(encoded)
+
+
+@lru_cache(maxsize=8)  # a client sends the same tools with every turn
+def _run_trial(encoded_form: str) -> str | None:
+    command = [sys.executable, "-P", "-m", __name__]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with _trials:
+        child = subprocess.run(command, input=encoded_form.encode(), capture_output=True, env=environment)
+    if child.returncode == _PYTHON_FAILED:
+        raise RuntimeError(f"The trial of a grammar failed:\n{child.stderr.decode(errors='replace')}")
+    if child.returncode:
+        return None
+    outcome = json.loads(child.stdout)
+    if "refusal" in outcome:
+        raise LingEdgeError(outcome["refusal"])
+    return outcome["grammar"]
+
+
+def _compile(form: ReplyForm) -> dict[str, str]:
+    try:
+        grammar = write_grammar(form)
+    except LingEdgeError as error:
+        return {"refusal": str(error)}
+    LLMatcher.validate_grammar(grammar)  # only the cost matters here: the parent meets any error again
+    return {"grammar": grammar}
+
+
+def _main() -> None:
+    """The child enforces its own limits, so that they hold even if the parent has been killed."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # KeyboardInterrupt would wait for the compiler
+    form = ReplyForm(*json.load(sys.stdin))
+    compiling = on_large_stack(lambda: _compile(form), _STACK_BYTES // 2)
+    while not wait([compiling], _POLL_SECONDS).done:
+        import psutil  # most grammars take less time than this import
+
+        if time.process_time() > MOST_SECONDS or psutil.Process().memory_info().rss > MOST_BYTES:
+            os._exit(_OVER_LIMIT)
+    json.dump(compiling.result(), sys.stdout)
+
+
+if __name__ == "__main__":
+    _main()

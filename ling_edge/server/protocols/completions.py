@@ -1,0 +1,106 @@
+"""The adapter for OpenAI's Completions, which evaluation harnesses use to score text."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Annotated, Any
+
+from pydantic import Field, StrictInt
+
+from ling_edge.chat.model import Hooks, Options, Prompt
+from ling_edge.errors import LingEdgeError
+from ling_edge.server.protocols.base import MOST_CHOICES, Adapter, Json, Request
+from ling_edge.server.protocols.logprobs import MOST_TOP_LOGPROBS, Logprobs
+
+MOST_ECHOED_LOGPROBS = 3_000_000  # about 100 MB of JSON
+
+_FIRST_ERROR_ONLY = Field(fail_fast=True)
+_Texts = Annotated[list[str], _FIRST_ERROR_ONLY]
+_TokenIds = Annotated[list[StrictInt], _FIRST_ERROR_ONLY]
+
+
+class CompletionRequest(Request):
+    """This is the body of a request to /v1/completions."""
+
+    prompt: str | _Texts | _TokenIds | Annotated[list[_TokenIds], _FIRST_ERROR_ONLY]
+    max_tokens: int | None = 16
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
+
+    @property
+    def prompts(self) -> list[Any]:
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if several else [self.prompt]
+
+    @property
+    def echo_only(self) -> bool:
+        return self.echo and self.max_tokens == 0
+
+    def options(self, choice: int) -> Options:
+        options = super().options(choice)
+        if self.echo_only:  # one token is drawn all the same, and dropped
+            options["max_tokens"] = 1
+        return options
+
+
+class Completions(Adapter):
+    """This adapter continues raw text or token ids."""
+
+    request: CompletionRequest
+    request_class = CompletionRequest
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
+
+    def _prepare(self) -> None:
+        request = self.request
+        choices = len(request.prompts) * request.n
+        if choices > MOST_CHOICES:
+            raise LingEdgeError(f"That is {choices:,} choices, and a request may have {MOST_CHOICES}.")
+        self._prompts = [self._model.text_prompt(each, request.stops) for each in request.prompts]
+        if request.echo and request.logprobs is not None:
+            tokens = sum(len(prompt.tokens) for prompt in self._prompts)
+            echoed = request.n * tokens * (request.logprobs + 1)
+            if echoed > MOST_ECHOED_LOGPROBS:
+                raise LingEdgeError(
+                    f"That would echo {echoed:,} log-probabilities, and a request may have {MOST_ECHOED_LOGPROBS:,}. "
+                    "Lower n or logprobs, or send fewer prompts at a time."
+                )
+
+    def _choices(self) -> Iterator[Iterator[Json]]:
+        for given, prompt in zip(self.request.prompts, self._prompts, strict=True):
+            echo: Json = {}  # the first choice fills in this piece, and the others repeat it
+            for number in range(self.request.n):
+                yield self._choice(given, prompt, number, echo)
+
+    def _choice(self, given: str | list[int], prompt: Prompt, number: int, echo: Json) -> Iterator[Json]:
+        request = self.request
+        makes_echo = request.echo and not echo
+        scores = None
+        hooks = Hooks(self._check)
+        if request.logprobs is not None:
+            scores = Logprobs(self._model, request.logprobs)
+            hooks = Hooks(self._check, scores.on_logits, prompt_logits=makes_echo)
+        stream = self._model.start(prompt, request.options(number), hooks)
+        usage = stream.reply.usage
+        self._usages.append(usage)
+
+        def piece(text: str, most_tokens: int | None = None) -> Json:
+            return {"text": text, "logprobs": scores.take_for_completion(most_tokens) if scores else None}
+
+        if scores and makes_echo:
+            scores.open_with(prompt.tokens[0])
+        elif scores and echo:
+            scores.skip(prompt.tokens)
+        texts = (delta.text for delta in stream)
+        first = list(islice(texts, 1))  # by now the prompt has been scored
+        if makes_echo:
+            text = given if isinstance(given, str) else "".join(self._model.files.vocabulary.decode(given))
+            echo |= piece(text, len(prompt.tokens))
+        if echo:
+            yield echo
+        if request.echo_only:
+            usage.new_tokens = 0
+            yield piece("", 0) | {"finish_reason": "length"}
+            return
+        yield from map(piece, chain(first, texts))
+        yield piece("") | {"finish_reason": usage.finish}

@@ -1,0 +1,142 @@
+"""A running server, its clients, and engines whose replies a test decides."""
+
+import http.client
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx2 as httpx
+import openai
+
+from ling_edge.chat.model import Model
+from ling_edge.engine.engine import Engine
+from ling_edge.server.limits import ServerLimits
+from ling_edge.server.running import listen, serving
+
+PATIENCE = 60  # seconds, after which a wait is a failure
+
+
+class ScriptedEngine(Engine):
+    """This engine replies with the tokens of `script`, or raises it if it is an error.
+
+    Without a script, it runs the model.
+    """
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.script = None
+        self.calls = []  # the prompt and the extras of each generation
+        self.steps = 0  # scripted chunks of prompts, and scripted tokens
+        self.entered = threading.Event()
+        self.gate = threading.Event()  # scripted generations wait while it is clear
+        self.gate.set()
+
+    def generate(self, prompt, sampling, stops, usage, progress, extras):
+        self.calls.append((prompt, extras))
+        if self.script is None:
+            yield from super().generate(prompt, sampling, stops, usage, progress, extras)
+            return
+        if isinstance(self.script, Exception):
+            raise self.script
+        usage.prompt_tokens = len(prompt)
+        for done in range(0, len(prompt) - 100, 100):
+            progress("Reading the prompt", done, len(prompt))
+            self._step()
+        for token in self.script[: sampling.max_tokens]:
+            self._step()
+            usage.new_tokens += 1
+            yield token
+        usage.finish = "length" if sampling.max_tokens <= len(self.script) else "stop"
+
+    def _step(self):
+        self.steps += 1
+        self.entered.set()
+        assert self.gate.wait(PATIENCE)
+
+
+def with_scripted_engine(model):
+    return Model(model.folder, model.files, ScriptedEngine(model.engine.model, model.context))
+
+
+@contextmanager
+def running(model, key=None, **limits):
+    """Yields the official client, with a plain HTTP client in `raw` and the server's port in `port`."""
+    with (
+        listen("127.0.0.1", 0, key) as listener,
+        serving(model, "miniature", listener, key, ServerLimits(**limits)) as worker,
+    ):
+        thread = threading.Thread(target=worker.run, daemon=True)
+        thread.start()
+        port = listener.getsockname()[1]
+        url = f"http://127.0.0.1:{port}"
+        with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE, verify=False) as raw:
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, http_client=raw)
+            client.raw = raw
+            client.port = port
+            yield client
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
+
+
+def connect(port):
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)  # so that the server soon notices a stall
+    connection.settimeout(PATIENCE)
+    connection.connect(("127.0.0.1", port))
+    return connection
+
+
+def send(port, missing_bytes=0, **body):
+    """Sends a completion request on a new socket, and returns the socket without reading from it."""
+    data = json.dumps(body).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(data)
+    connection = connect(port)
+    connection.sendall(head + data[: len(data) - missing_bytes])
+    return connection
+
+
+def response_on(connection):
+    response = http.client.HTTPResponse(connection)
+    response.begin()
+    return response
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def ask(client, messages, **options):
+    """Returns the whole answer, having checked that the streamed one is the same."""
+    if isinstance(messages, str):
+        messages = user(messages)
+    settings = {"model": "any", "messages": messages, "temperature": 0} | options
+    whole = client.chat.completions.create(**settings)
+    *chunks, last = client.chat.completions.create(**settings, stream=True, stream_options={"include_usage": True})
+    choice = whole.choices[0]
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    for field in ("content", "reasoning_content"):
+        streamed = "".join(getattr(delta, field, None) or "" for delta in deltas)
+        assert streamed == (getattr(choice.message, field, "") or "")
+    assert [call for delta in deltas for call in calls(delta)] == calls(choice.message)
+    assert deltas[0].role == "assistant"
+    assert chunks[-1].choices[0].finish_reason == choice.finish_reason
+    assert last.usage.total_tokens == whole.usage.total_tokens
+    assert not last.choices
+    return whole
+
+
+def answer(client, messages, **options):
+    return ask(client, messages, **options).choices[0].message
+
+
+def calls(message):
+    return [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]

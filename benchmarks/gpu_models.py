@@ -17,7 +17,7 @@ from ling_edge.engine.sampling import Sampling
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
 from ling_edge.kernels.cuda.backend import CudaBackend
-from ling_edge.kernels.cuda.tuning import Tuning
+from ling_edge.kernels.cuda.launching.tuning import Tuning
 from ling_edge.kernels.interface import Routes, streams
 from ling_edge.offload.plan import Memory, Plan, make_plan
 from ling_edge.progress import no_progress

@@ -163,7 +163,7 @@ def main() -> None:
     options = parser.parse_args()
     methods = list(dict.fromkeys(options.methods))
 
-    text = Text.read(options.text)
+    text = Text.read(options.text, print)
     model, sequences, passages = open_granite(text, options.max_tokens, options.calibration_tokens)
     with torch.no_grad(), FastCpuMatmul():
         results = summarise(*measure(model, methods, sequences, passages, Peer(options.work)), passages)

@@ -47,7 +47,7 @@ def evaluate(
     check_device(device)
     content = Text.read(text, notify)
     with Bars() as progress:
-        source = locate(reference)
+        source = locate(reference, notify, progress)
         folders = [runnable_folder(model, device.value, notify, progress) for model in models]
         report = accuracy.evaluate(
             folders,

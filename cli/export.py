@@ -20,7 +20,7 @@ def export(
     from ling_edge.quant.sources.source import locate
 
     started = time.perf_counter()
-    located = locate(model)
+    located = locate(model, notify)
     out = out.expanduser()
     _, download_bytes = located.download
     if located.converted and download_bytes:

@@ -48,7 +48,7 @@ ContextOption = Annotated[
     int | None,
     tokens_option(
         help="Prompt and reply together, such as 8192 or 32K.",
-        show_default="what suits the GPU",
+        show_default="what suits the memory",
     ),
 ]
 GpuMemoryOption = Annotated[

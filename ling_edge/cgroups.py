@@ -3,18 +3,16 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-_ROOT = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
 
-
-def control_folders(controller: str) -> Iterator[tuple[Path, int]]:
+def control_folders(controller: str, root: Path = Path("/")) -> Iterator[tuple[Path, int]]:
     """Yields the folders of this process's group and its ancestors, with their cgroup versions. Some may not exist."""
-    if not _MEMBERSHIP.exists():
+    membership = root / "proc/self/cgroup"
+    if not membership.exists():
         return
-    for line in _MEMBERSHIP.read_text().splitlines():
+    for line in membership.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         version = 1 if controllers else 2
         if version == 2 or controller in controllers.split(","):
             path = Path(group.lstrip("/"))
             for level in (path, *path.parents):
-                yield _ROOT / controllers / level, version
+                yield root / "sys/fs/cgroup" / controllers / level, version

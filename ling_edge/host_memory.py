@@ -5,8 +5,9 @@ import functools
 import math
 import mmap
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -24,12 +25,12 @@ _CGROUP_FILES = {
 
 def available_ram() -> int:
     """The bytes that this process could take, within its cgroup limits. Cached files count as free."""
-    return max(0, min([psutil.virtual_memory().available, *_cgroup_rooms()]))
+    return max(0, min([psutil.virtual_memory().available, *cgroup_rooms(control_folders("memory"))]))
 
 
-def _cgroup_rooms() -> Iterator[int]:
-    """Yields the bytes that each memory limit on this process or its ancestors leaves."""
-    for folder, version in control_folders("memory"):
+def cgroup_rooms(groups: Iterable[tuple[Path, int]]) -> Iterator[int]:
+    """Yields the bytes that each memory limit of these control groups leaves."""
+    for folder, version in groups:
         limits, use, prefix = _CGROUP_FILES[version]
         for limit in (folder / name for name in limits):
             with suppress(OSError, ValueError):  # no such level in this container, or a limit of "max"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from ling_edge.chat.files import CHAT_FILES, ChatFiles
+from ling_edge.chat.files import PUBLISHED_CHAT_FILES, ChatFiles
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.experts import PAGE
@@ -17,7 +17,7 @@ from ling_edge.format.schemes import FP8
 from ling_edge.format.tensors import Stored, stored_files, stored_tensors
 from ling_edge.progress import Notify, Progress, no_notices, no_progress
 from ling_edge.quant.allocation.budget import PROBE_TOKENS, affordable_layers, choose_layers
-from ling_edge.quant.calibration.corpus import Document
+from ling_edge.quant.calibration.documents import Document
 from ling_edge.quant.calibration.layerwise import HiddenStates, Layer
 from ling_edge.quant.calibration.text import draw_sequences, read_calibration, token_budget
 from ling_edge.quant.output.card import write_card
@@ -265,7 +265,7 @@ def _journal_bytes(recipe: Recipe, architecture: Architecture, with_reference: b
 def _other_bytes(checkpoint: Checkpoint) -> int:
     """Returns a bound on all but the weights: copied files, headers, and the config, card and manifest."""
     architecture = checkpoint.architecture
-    copied = [checkpoint.folder / name for name in CHAT_FILES]
+    copied = [checkpoint.folder / name for name in PUBLISHED_CHAT_FILES]
     copied_bytes = sum(path.stat().st_size for path in copied if path.exists())
     per_file = PAGE + 2048 + 12 * architecture.experts  # the manifest counts the tokens of each expert
     return copied_bytes + per_file * (len(stored_files(architecture)) + 2)

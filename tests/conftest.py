@@ -32,6 +32,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def sandboxed_cache(tmp_path_factory):
+    """Keeps the fixtures that outlive a test out of the user's own cache."""
+    os.environ["LING_EDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_sandboxed(tmp_path, monkeypatch):
     torch.manual_seed(0)

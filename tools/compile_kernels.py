@@ -19,12 +19,13 @@ from triton.backends.compiler import GPUTarget
 
 from ling_edge.engine.sampling import Sampler
 from ling_edge.format.schemes import BF16, FP8, INT4
+from ling_edge.format.tensors import expert_tensors
 from ling_edge.kernels.cuda.backend import CudaBackend
 from ling_edge.kernels.interface import DECODE_TOKENS
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 from ling_edge.offload.cache import ExpertCache
-from ling_edge.offload.plan import ExpertGroup, expert_tensors
+from ling_edge.offload.plan import ExpertGroup
 from ling_edge.quant.recipe import Recipe
 from tools.configs import build_config
 from tools.random_model import RandomModel
@@ -75,7 +76,7 @@ def run_every_launch(backend: CudaBackend, model: str, recipe: Recipe, lengths: 
     ling = Ling(weights, backend, mtp=recipe == RECIPES["default"])
     a = weights.architecture
     state = State(a, backend, mtp=ling.mtp is not None)
-    layout = weights.record_layout(expert_tensors(weights)[a.dense_layers])
+    layout = weights.record_layout(expert_tensors(a)[a.dense_layers])
     group = ExpertGroup(
         tuple(range(moe_layers)), layout, moe_layers * a.experts, a.experts_per_token, cached=1000, pinned=1000
     )

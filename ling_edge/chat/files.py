@@ -6,19 +6,14 @@ from typing import Any
 
 from ling_edge.chat.messages import checked_messages, functions, map_strings
 from ling_edge.chat.template import Message, Tool
-from ling_edge.chat.template_files import optional_json, read_template
+from ling_edge.chat.template_files import PUBLISHED_TOOL_TEMPLATE, optional_json, read_template
 from ling_edge.chat.vocabulary import Vocabulary
 from ling_edge.engine.sampling import Sampling
 from ling_edge.errors import LingEdgeError
+from ling_edge.format.verification import SETTINGS_FILES, TOKENIZER_FILES
 
-CHAT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-)
+CHAT_FILES = (*TOKENIZER_FILES, *SETTINGS_FILES)  # of a model folder
+PUBLISHED_CHAT_FILES = (*CHAT_FILES, PUBLISHED_TOOL_TEMPLATE)  # of a checkpoint
 END_OF_TURN = "<|role_end|>"
 
 

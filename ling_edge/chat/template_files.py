@@ -7,9 +7,11 @@ from ling_edge.chat.template import Template
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.integrity import refuse_pointer
 from ling_edge.format.json_file import read_json
+from ling_edge.format.verification import TOOL_TEMPLATE
 from ling_edge.text import read_text
 
-_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+NAMED_TEMPLATES = "additional_chat_templates"  # transformers' subfolder; a model folder has no subfolders
+PUBLISHED_TOOL_TEMPLATE = f"{NAMED_TEMPLATES}/{TOOL_TEMPLATE}"
 _QUESTION = {"role": "user", "content": "Hello"}
 _SYSTEM = {"role": "system", "content": "Be brief."}
 
@@ -36,11 +38,14 @@ def optional_json(path: Path) -> dict[str, Any]:
 
 def _sources(folder: Path, settings: dict[str, Any]) -> tuple[Path, dict[str, str]]:
     """Returns the file that holds the default template, and the templates by name."""
-    path = folder / _TEMPLATE_FILES["default"]
+    path = folder / "chat_template.jinja"
     if path.exists():
         refuse_pointer(path)
-        files = {name: folder / file for name, file in _TEMPLATE_FILES.items()}
-        return path, {name: read_text(file) for name, file in files.items() if file.exists()}
+        sources = {"default": read_text(path)}
+        for file in (folder / TOOL_TEMPLATE, folder / PUBLISHED_TOOL_TEMPLATE):
+            if file.exists():
+                sources["tool_use"] = read_text(file)
+        return path, sources
     if settings.get("chat_template") is not None:
         return _named_sources(folder / "tokenizer_config.json", settings)
     processor_file = folder / "chat_template.json"  # where vision-language releases keep it

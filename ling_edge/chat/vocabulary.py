@@ -1,5 +1,6 @@
 """Turns text into tokens and back, keeping role markers that someone typed apart from the template's own."""
 
+import codecs
 import re
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
@@ -27,7 +28,7 @@ class Vocabulary:
         refuse_pointer(path)
         self._path = path
         try:
-            self.tokenizer = Tokenizer.from_file(str(path))
+            self.tokenizer = Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
         except Exception as error:  # the library raises nothing narrower
             raise LingEdgeError(f"{path} is damaged ({error}). Download it again.") from None
         self.tokenizer.no_truncation()

@@ -1,9 +1,11 @@
 """The file that makes a folder a ling-edge model. It is written last, so a folder without it never loads."""
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -111,11 +113,18 @@ class Manifest:
 
 def store_checksums(folder: Path, checksums: dict[str, str]) -> None:
     """Replaces the checksums in a folder's manifest, and leaves its other fields as they are."""
-    path = folder / MANIFEST
-    fields = read_json(path) | {"checksums": checksums}
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(fields, indent=1), encoding="utf-8")
-        shutil.copymode(path, partial)
+    fields = read_json(folder / MANIFEST) | {"checksums": checksums}
+    replace_model_file(folder, MANIFEST, json.dumps(fields, indent=1).encode())
+
+
+def replace_model_file(folder: Path, name: str, data: bytes) -> None:
+    """Replaces a small file so that it survives a power cut, and can be read by whoever can read the weights."""
+    with replacing(folder / name) as partial, partial.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+        with suppress(OSError):  # some file systems have no modes
+            shutil.copymode(folder / "ends.safetensors", partial)
 
 
 def _read_fields(folder: Path) -> dict[str, Any]:

@@ -76,6 +76,15 @@ def stored_tensors(architecture: Architecture) -> Iterator[Stored]:
     return (stored for file in stored_files(architecture).values() for stored in file)
 
 
+def expert_tensors(architecture: Architecture) -> dict[int, str]:
+    """Returns the name of the routed experts' tensor in each layer of the trunk that has one."""
+    names = {}
+    for stored in stored_tensors(architecture):
+        if stored.kind is Kind.EXPERTS and stored.layer is not None and stored.layer < architecture.layers:
+            names[stored.layer] = stored.name
+    return names
+
+
 def published_shapes(architecture: Architecture) -> dict[str, Shape]:
     """Every tensor of the publisher's bf16 checkpoint."""
     return {name: shape for stored in stored_tensors(architecture) for name, shape in stored.parts.items()}

@@ -16,7 +16,9 @@ from ling_edge.format.integrity import fresh_checksums, remembered_checksums
 from ling_edge.progress import Notify, Progress
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-SETTINGS_FILES = ("chat_template.jinja", "generation_config.json")  # people edit these, so an edit is no damage
+TOOL_TEMPLATE = "tool_use.jinja"
+# People edit these, so an edit is no damage.
+SETTINGS_FILES = ("chat_template.jinja", "chat_template.json", TOOL_TEMPLATE, "generation_config.json")
 _TEXT_FILES = ("config.json", *TOKENIZER_FILES, *SETTINGS_FILES)
 _NAMED_FILES = 3  # in one message
 

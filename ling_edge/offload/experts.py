@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ling_edge.cache_folder import cache_path
+from ling_edge.format.tensors import expert_tensors
 from ling_edge.format.weights import Weights
 from ling_edge.kernels.cuda.backend import CudaBackend
 from ling_edge.kernels.interface import ExpertBank, ExpertBatch
 from ling_edge.offload.cache import ExpertCache
-from ling_edge.offload.plan import Plan, expert_tensors
+from ling_edge.offload.plan import Plan
 from ling_edge.offload.streamer import Streamer
 from ling_edge.progress import Progress
 
@@ -55,7 +56,7 @@ class OffloadedExperts:
         return any(cache.reads_files for cache in self.caches)
 
     def load(self, progress: Progress) -> None:
-        names = expert_tensors(self._weights)
+        names = expert_tensors(self._weights.architecture)
         for cache in self.caches:
             files = [self._weights.tensors[names[layer]] for layer in cache.group.layers]
             cache.load(files, progress)

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.experts import RecordLayout
-from ling_edge.format.tensors import Kind
+from ling_edge.format.tensors import expert_tensors
 from ling_edge.format.weights import Weights
 from ling_edge.host_memory import pinned_size
 from ling_edge.kernels.interface import DECODE_TOKENS
@@ -147,15 +147,6 @@ class Plan:
         return replace(self, groups=tuple(groups))
 
 
-def expert_tensors(weights: Weights) -> dict[int, str]:
-    """Returns the name of each MoE layer's expert records. The MTP layer is left out, as it is never offloaded."""
-    names = {}
-    for stored in weights.stored.values():
-        if stored.kind is Kind.EXPERTS and stored.layer is not None and stored.layer < weights.architecture.layers:
-            names[stored.layer] = stored.name
-    return names
-
-
 def checked_context(architecture: Architecture, context: int | None) -> int:
     """Returns the context that was asked for if the model can take it, or the model's own if none was."""
     if context is None:
@@ -213,7 +204,7 @@ def _smallest_plan(weights: Weights, context: int, chunk: int = _LEAST_CHUNK) ->
     """Returns the plan with the smallest cache that can run, and no host slots."""
     a = weights.architecture
     layers_by_layout: dict[RecordLayout, list[int]] = {}
-    for layer, name in expert_tensors(weights).items():
+    for layer, name in expert_tensors(weights.architecture).items():
         layers_by_layout.setdefault(weights.record_layout(name), []).append(layer)
     groups = [
         ExpertGroup(tuple(layers), layout, experts=len(layers) * a.experts, routes=a.experts_per_token)

@@ -172,7 +172,7 @@ def build_engine(
 
 def _passed_marker(engine: Engine, weights: Weights, device: object) -> Path:
     """The file whose presence says that these kernels have passed on this device, launched in these ways."""
-    sources = sorted((Path(__file__).parents[1] / "kernels" / "cuda").glob("*.py"))
+    sources = sorted((Path(__file__).parents[1] / "kernels" / "cuda").rglob("*.py"))
     code = zlib.crc32(b"".join(path.read_bytes() for path in sources))
     shapes = weights.architecture, sorted({scheme.name for scheme in weights.schemes.values()})
     pinning = []  # for each expert cache: whether it has host slots, and whether some experts have none

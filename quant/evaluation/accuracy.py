@@ -173,9 +173,12 @@ def _run(subject: _Subject, reference_run: ReferenceRun, notify: Notify, progres
     backend = model.backend
     head = model.head
     norm = model.norm
+    files = folder.files
     del model, folder
     release_gpu_memory()
-    return reference_run.score(subject.name, trace, lambda x: backend.linear(x.to(backend.device), head, norm=norm))
+    scores = reference_run.score(subject.name, trace, lambda x: backend.linear(x.to(backend.device), head, norm=norm))
+    files.check()  # eval runs the layers itself, so the engine's own checks for an overwrite do not cover it
+    return scores
 
 
 def _model_report(subject: _Subject, tally: Tally, scores: Scores, first: Scores) -> ModelReport:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.manifest import Coverage
-from ling_edge.format.tensors import Kind, layer_tensors
+from ling_edge.format.tensors import expert_tensors
 from ling_edge.quant.evaluation.intervals import Estimate, Labels, Values, mean, quantile, ratio
 from ling_edge.quant.evaluation.passages import SEQUENCE_TOKENS, Passage
 from ling_edge.quant.evaluation.trace import Scores
@@ -153,8 +153,7 @@ class Tally:
         routed = scores.routed.sum(0).tolist()  # [L, E]
         sent = 0
         total = 0
-        for layer in filter(self._architecture.is_moe, range(self._architecture.layers)):
-            [name] = [stored.name for stored in layer_tensors(self._architecture, layer) if stored.kind is Kind.EXPERTS]
+        for layer, name in expert_tensors(self._architecture).items():
             missed = set(unreached.get(name, ()))
             sent += sum(count for expert, count in enumerate(routed[layer]) if expert in missed)
             total += sum(routed[layer])

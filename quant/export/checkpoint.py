@@ -1,28 +1,32 @@
 """Writes a portable model as a compressed-tensors checkpoint in the publisher's layout. No weight is rounded again."""
 
 import json
+import re
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ling_edge.chat.files import ChatFiles
+from ling_edge.chat.files import CHAT_FILES, ChatFiles
+from ling_edge.chat.template_files import NAMED_TEMPLATES, PUBLISHED_TOOL_TEMPLATE
 from ling_edge.disk_space import require_space
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.schemes import BF16, FP8, INT4
 from ling_edge.format.tensors import Kind, Stored, stored_files
+from ling_edge.format.verification import TOOL_TEMPLATE
 from ling_edge.progress import Notify, Progress, no_notices, no_progress
 from ling_edge.quant.export.encodings import ENCODINGS, Encoding, quantization_config
 from ling_edge.quant.export.unpack import expert_matrices, plain_tensors
-from ling_edge.quant.output.folder import Contents, copy_chat_files, leftovers, remove_leftovers, writing
+from ling_edge.quant.output.folder import Contents, leftovers, remove_leftovers, writing
 from ling_edge.quant.output.writer import LazyTensor, write_safetensors
 from ling_edge.quant.sources.shards import INDEX
 from ling_edge.quant.sources.source import Source
 
 # The engines would take whichever shards they found without an index, but nothing without a config.
-_CHECKPOINT = Contents("config.json", r"model-\d+-of-\d+\.safetensors|model\.safetensors\.index\.json")
+_CHECKPOINT = Contents("config.json", rf"model-\d+-of-\d+\.safetensors|{re.escape(INDEX)}|{NAMED_TEMPLATES}")
 _SHARD_BYTES = 5_000_000_000
 _LISTING_BYTES = 300  # that one tensor adds to its shard's header and the index
 _REMEDY = "Make a model with `ling-edge quantize --portable SOURCE MODEL`, and export that."
@@ -62,7 +66,7 @@ def export(
         remove_leftovers(out, _CHECKPOINT)
         require_space((out, total + _LISTING_BYTES * len(weight_map)))
         seal(json.dumps(config, indent=2))
-        copy_chat_files(folder.path, out)
+        _copy_chat_files(folder.path, out)
         for file, tensors in shards.items():
             counting = [tensor._replace(pieces=counted(tensor)) for tensor in tensors]
             try:
@@ -72,6 +76,14 @@ def export(
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (out / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
     return encodings
+
+
+def _copy_chat_files(model: Path, out: Path) -> None:
+    for name in CHAT_FILES:
+        if (model / name).exists():
+            target = out / (PUBLISHED_TOOL_TEMPLATE if name == TOOL_TEMPLATE else name)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(model / name, target)
 
 
 def _publisher_config(folder: ModelFolder) -> dict[str, Any]:

@@ -54,12 +54,6 @@ def leftovers(out: Path, contents: Contents) -> list[Path]:
     return files
 
 
-def copy_chat_files(source: Path, out: Path) -> None:
-    for name in CHAT_FILES:
-        if (source / name).exists():
-            shutil.copyfile(source / name, out / name)
-
-
 @contextmanager
 def writing(out: Path, contents: Contents) -> Iterator[Callable[[str], object]]:
     """Locks `out` while the body fills it, and yields a function that takes the text of the seal.

@@ -1,6 +1,5 @@
 """Lets a finished conversion serve a source whose name or small files have changed, without quantizing again."""
 
-import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -8,11 +7,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ling_edge.atomic import replacing
 from ling_edge.disk_space import explain_full_disk, require_space
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.integrity import remembered_checksums
-from ling_edge.format.manifest import MANIFEST, Manifest
+from ling_edge.format.manifest import MANIFEST, Manifest, replace_model_file
 from ling_edge.progress import no_progress
 from ling_edge.quant.output.folder import locked
 from ling_edge.quant.output.small_files import SMALL_FILES, SmallFiles
@@ -53,7 +51,7 @@ def update_small_files(out: Path, small_files: SmallFiles) -> list[str]:
         outdated = _outdated(out, small_files)
         for name in outdated:
             if name in small_files.contents:
-                _write(out, name, small_files.contents[name])
+                replace_model_file(out, name, small_files.contents[name])
             else:
                 (out / name).unlink(missing_ok=True)
         _write_manifest(out, replace(manifest, checksums=weight_checksums(manifest) | small_files.checksums))
@@ -117,14 +115,4 @@ def _checksums(folder: Path) -> dict[str, str]:
 
 
 def _write_manifest(folder: Path, manifest: Manifest) -> None:
-    _write(folder, MANIFEST, manifest.to_json().encode())
-
-
-def _write(folder: Path, name: str, data: bytes) -> None:
-    """Replaces a file so that it survives a power cut, and can be read by whoever can read the weights."""
-    with replacing(folder / name) as partial, partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-        with suppress(OSError):  # some file systems have no modes
-            shutil.copymode(folder / "ends.safetensors", partial)
+    replace_model_file(folder, MANIFEST, manifest.to_json().encode())

@@ -4,7 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from ling_edge.chat.files import CHAT_FILES, ChatFiles
+from ling_edge.chat.files import CHAT_FILES, PUBLISHED_CHAT_FILES, ChatFiles
 from ling_edge.quant.sources.checkpoint import read_config
 from ling_edge.quant.sources.source import Source
 
@@ -21,13 +21,14 @@ class SmallFiles:
         self._config = read_config(checkpoint / "config.json")
         kept = {key: value for key, value in self._config.items() if key not in _DROPPED_SETTINGS}
         self.contents = {"config.json": json.dumps(kept, indent=2).encode()}
-        self.contents |= {name: (checkpoint / name).read_bytes() for name in CHAT_FILES if (checkpoint / name).exists()}
+        paths = [checkpoint / name for name in PUBLISHED_CHAT_FILES]
+        self.contents |= {path.name: path.read_bytes() for path in paths if path.exists()}
         self.checksums = {name: hashlib.sha256(data).hexdigest() for name, data in self.contents.items()}
         self.digest = hashlib.sha256(repr(self.checksums).encode()).hexdigest()
 
     @classmethod
     def fetch(cls, source: Source) -> "SmallFiles":
-        for name in CHAT_FILES:
+        for name in PUBLISHED_CHAT_FILES:
             source.fetch_file(name)
         return cls(source.folder)
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ling_edge.chat.files import CHAT_FILES
+from ling_edge.chat.files import PUBLISHED_CHAT_FILES
 from ling_edge.errors import LingEdgeError, Setback
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.integrity import remembered_checksums
@@ -148,7 +148,7 @@ class FolderSource(Source):
 def is_needed(file: str) -> bool:
     """Code and pickles are never fetched or read."""
     is_shard = file.endswith(".safetensors") and "/" not in file
-    return is_shard or file in ("config.json", INDEX, MANIFEST, *CHAT_FILES)
+    return is_shard or file in ("config.json", INDEX, MANIFEST, *PUBLISHED_CHAT_FILES)
 
 
 def hub_id(name: str | Path) -> re.Match[str] | None:

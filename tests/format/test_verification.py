@@ -32,7 +32,7 @@ DAMAGE = {
 }
 SAVED_ANEW = {
     "crlf": lambda path, data: data.replace(b"\n", b"\r\n"),
-    "bom": lambda path, data: data if path.name == "tokenizer.json" else codecs.BOM_UTF8 + data,
+    "bom": lambda path, data: codecs.BOM_UTF8 + data,
     "final newline": lambda path, data: data.removesuffix(b"\n") if data.endswith(b"\n") else data + b"\n",
     "tabs": lambda path, data: json.dumps(json.loads(data), indent="\t").encode() if path.suffix == ".json" else data,
 }

@@ -11,6 +11,8 @@ from llvmlite.binding import get_host_cpu_features
 import ling_edge
 from ling_edge import host_memory
 from ling_edge.kernels.cpu.execution import cores
+from tests.support.files import write_files
+from tests.support.ram import set_free_ram
 
 AVX2 = "+avx,+avx2,+fma,+sse4.1,+sse4.2"
 
@@ -28,13 +30,6 @@ def test_kernels_match_their_twins(name, features, threads):
     command = [sys.executable, "-m", "tests.support.cpu_check"]
     output = subprocess.check_output(command, env=narrowed, cwd=Path(__file__).parents[2], text=True)
     assert output.strip() == f"{name} {threads}"
-
-
-def written(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(f"{text}\n")
-    return folder
 
 
 def by_cpu(name, values):
@@ -56,14 +51,14 @@ PAIRED = by_cpu("topology/thread_siblings_list", ["0-1", "0-1", "2-3", "2-3", "4
     ],
 )
 def test_threads_are_the_fast_physical_cores_that_may_be_used(tmp_path, files, allowed, expected):
-    assert cores.fast_physical_cores(set(allowed), written(tmp_path, files)) == expected
+    assert cores.fast_physical_cores(set(allowed), write_files(tmp_path, files)) == expected
 
 
 def test_a_containers_quota_is_counted_in_whole_cores(tmp_path):
     files = {"box/cpu.max": "250000 100000", "cpu.max": "max 100000"}
     files |= {"old/cpu.cfs_quota_us": 1000, "old/cpu.cfs_period_us": 1000}
     files |= {"free/cpu.cfs_quota_us": -1, "free/cpu.cfs_period_us": 1000}
-    root = written(tmp_path, files)
+    root = write_files(tmp_path, files)
     groups = [(root / "box", 2), (root, 2), (root / "old", 1), (root / "free", 1), (root / "missing", 1)]
     assert cores.cpu_quotas(groups) == [3, 1]
 
@@ -77,10 +72,11 @@ def test_the_user_can_fix_the_number_of_threads(monkeypatch):
 
 def test_a_model_larger_than_ram_asks_for_whole_experts_and_replies_the_same(quantized, monkeypatch):
     expected = ling_edge.load(quantized("miniature"), "cpu").chat("Hello", seed=1)
-    asked = []
+    set_free_ram(monkeypatch, 1000)
     notices = []
-    monkeypatch.setattr(host_memory, "available_ram", lambda: 1000)
-    monkeypatch.setattr(host_memory, "read_ahead", lambda record: asked.append(record.nbytes))
     model = ling_edge.load(quantized("miniature"), "cpu", notify=notices.append)
+    asked = []
+    monkeypatch.setattr(host_memory, "read_ahead", lambda record: asked.append(record.nbytes))
     assert model.chat("Hello", seed=1).message == expected.message
-    assert set(asked) == {model.folder.tensors["layers.1.experts"][0].nbytes} and "read from disk" in notices[0]
+    assert set(asked) == {model.folder.tensors["layers.1.experts"][0].nbytes}
+    assert "read from disk" in notices[0]

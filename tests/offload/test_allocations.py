@@ -20,6 +20,7 @@ from ling_edge.offload.experts import OffloadedExperts
 from ling_edge.offload.plan import Memory, make_plan
 from tests.offload.test_plan import GB, full_size
 from tests.support.pinned_memory import PinnedMemory
+from tests.support.ram import set_free_ram
 from tests.support.sweep import sweep
 
 
@@ -128,7 +129,8 @@ CAPS = [("tiny", 4), ("tiny", 8), *(("flash", cap) for cap in (8, 12, 16, 24, 32
 
 
 @sweep("model, cap", CAPS, quick=[("tiny", 4)])
-def test_the_allocations_match_the_plan_and_stay_under_the_cap(model, cap):
+def test_the_allocations_match_the_plan_and_stay_under_the_cap(monkeypatch, model, cap):
+    set_free_ram(monkeypatch, 128 * GB)
     weights = full_size(model)
     plan = make_plan(weights, Memory(cap * GB, 128 * GB), 32768)
     assert plan.gpu_bytes <= cap * GB

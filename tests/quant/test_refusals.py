@@ -60,7 +60,7 @@ MODEL_DAMAGE = {
     "not a finished": lambda f: (f / "ling-edge.json").unlink(),
     "format version 99": lambda f: edit_json(f / "ling-edge.json", format_version=99),
     "damaged or from a newer": lambda f: edit_json(f / "ling-edge.json", schemes={"head": "int3"}),
-    "context holds 16": lambda f: edit_json(f / "config.json", max_position_embeddings=16),
+    "config.json is damaged or edited": lambda f: edit_json(f / "config.json", max_position_embeddings=16),
 }
 
 

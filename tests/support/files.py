@@ -42,3 +42,11 @@ def flip_bit(path):
     data[header_end + middle] ^= 1
     path.write_bytes(data)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def write_files(folder, lines):
+    """Writes a file of one line for each relative path, and returns the folder."""
+    for name, line in lines.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"{line}\n")
+    return folder

@@ -8,7 +8,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import interpreter_builder
 
 from ling_edge.kernels.cuda.backend import CudaBackend
-from ling_edge.kernels.cuda.tuning import Tuning
+from ling_edge.kernels.cuda.launching.tuning import Tuning
 from tests.support.backends import ON_GPU
 
 # Two thirds of the interpreter's time go to overflow checks whose results it drops, and to patching the language anew

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ling_edge.kernels.cuda.activations import fp16_scale, inverse_rms
 from ling_edge.kernels.cuda.constants import ATTENTION_SCALE, CACHE_WIDTH, HEAD, LATENT, ROPE
-from ling_edge.kernels.cuda.overlap import await_inputs
+from ling_edge.kernels.cuda.launching.overlap import await_inputs
 
 
 @triton.jit

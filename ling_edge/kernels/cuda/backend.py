@@ -12,7 +12,7 @@ from ling_edge.format.schemes import ROTATED, Matrix
 from ling_edge.kernels import reference
 from ling_edge.kernels.cuda import attention, kda, products, routing, sampling
 from ling_edge.kernels.cuda.cache import embed
-from ling_edge.kernels.cuda.launcher import Launcher
+from ling_edge.kernels.cuda.launching.launcher import Launcher
 from ling_edge.kernels.cuda.products import padded_rows
 from ling_edge.kernels.interface import (
     DECODE_TOKENS,

@@ -6,7 +6,7 @@ An expert's key is its layer's number in the cache times E, plus its own. Every 
 import triton
 import triton.language as tl
 
-from ling_edge.kernels.cuda.overlap import await_inputs
+from ling_edge.kernels.cuda.launching.overlap import await_inputs
 
 # A job is four numbers: a missing key, its new slot, its host slot or -1, and the evicted key if that is written back
 # into this host slot, or -1.

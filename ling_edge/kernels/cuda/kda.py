@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ling_edge.kernels.cuda.activations import inverse_rms
 from ling_edge.kernels.cuda.constants import DECODE_TOKENS, HEAD, TAPS, UNIT_EPSILON
-from ling_edge.kernels.cuda.overlap import await_inputs, prefetch
+from ling_edge.kernels.cuda.launching.overlap import await_inputs, prefetch
 
 CHUNK = tl.constexpr(16)  # its decay reaches e^-80, and a longer one's would leave float32
 STEP_INPUTS = tl.constexpr(5)  # vectors of HEAD that `step` keeps for each token

@@ -7,7 +7,7 @@ import triton.language as tl
 from ling_edge.format.schemes import BY_CODE
 from ling_edge.kernels.cuda.activations import hadamard, swiglu
 from ling_edge.kernels.cuda.constants import FIRST_ZERO, LEAST_STEP, ZERO_STRIDE
-from ling_edge.kernels.cuda.overlap import await_inputs
+from ling_edge.kernels.cuda.launching.overlap import await_inputs
 from ling_edge.kernels.cuda.weights import (
     byte_start,
     decode,

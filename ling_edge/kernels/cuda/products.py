@@ -9,8 +9,8 @@ from triton import cdiv, next_power_of_2
 
 from ling_edge.format.schemes import ROTATED, TILE, Matrix
 from ling_edge.kernels.cuda import activations, matmul, matvec, routing
-from ling_edge.kernels.cuda.launcher import Launcher
-from ling_edge.kernels.cuda.tuning import Launch
+from ling_edge.kernels.cuda.launching.launcher import Launcher
+from ling_edge.kernels.cuda.launching.tuning import Launch
 from ling_edge.kernels.interface import ExpertBatch, Mlp, Norm, Routes
 
 _TALL_ROWS = 4096  # from here on a matrix fills the card with the larger blocks

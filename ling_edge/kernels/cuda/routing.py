@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ling_edge.kernels.cuda.activations import hadamard, inverse_rms
-from ling_edge.kernels.cuda.overlap import await_inputs
+from ling_edge.kernels.cuda.launching.overlap import await_inputs
 
 
 @triton.jit

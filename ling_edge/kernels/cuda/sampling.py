@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ling_edge.kernels.cuda.overlap import await_inputs
+from ling_edge.kernels.cuda.launching.overlap import await_inputs
 
 _LOWEST = tl.constexpr(-(2**63))
 

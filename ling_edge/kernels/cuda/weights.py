@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ling_edge.format.schemes import BY_CODE
 from ling_edge.kernels.cuda.constants import FIRST_ZERO, LEAST_STEP, TILE, ZERO_STRIDE
-from ling_edge.kernels.cuda.overlap import prefetch
+from ling_edge.kernels.cuda.launching.overlap import prefetch
 
 
 @triton.constexpr_function

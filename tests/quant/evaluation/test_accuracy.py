@@ -24,6 +24,7 @@ from ling_edge.quant.evaluation.trace import compare_logits
 from ling_edge.quant.sources.checkpoint import Checkpoint
 from ling_edge.quant.sources.source import locate
 from tests.support.backends import mean_kl, relative_error
+from tests.support.damage import flip_byte
 from tests.support.files import edit_json, edit_tensor
 from tests.support.oracle import transformers_model
 
@@ -195,3 +196,17 @@ def test_the_reference_runs_again_only_for_another_source_or_text(quantized, tmp
     count, changed = passes()
     assert count == 2
     assert changed != first
+
+
+def test_a_model_that_is_overwritten_while_it_is_measured_gets_no_figures(quantized, tmp_path):
+    folder = shutil.copytree(quantized("miniature"), tmp_path / "model")
+
+    def overwrite(stage, done, total):
+        if stage == "Running the quantized model" and done == 2:
+            flip_byte(folder / "layer-03.safetensors")
+
+    source = locate(ling_edge.MINIATURE)
+    with pytest.raises(ling_edge.DamagedModel, match="overwritten"):
+        accuracy.evaluate(
+            [folder], source, HELD_OUT, max_tokens=50, noise_floor=False, device="cpu", progress=overwrite
+        )

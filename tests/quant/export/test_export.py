@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from ling_edge import MINIATURE
+from ling_edge.chat.files import ChatFiles
 from ling_edge.errors import DamagedModel, LingEdgeError
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.integrity import checksum
@@ -25,7 +26,7 @@ from ling_edge.quant.sources.checkpoint import Checkpoint
 from ling_edge.quant.sources.source import locate
 from tests.support.command import ling, refused
 from tests.support.damage import flip_byte
-from tests.support.files import edit_json, fingerprint
+from tests.support.files import edit_json, fingerprint, write_files
 from tests.support.oracle import dequantized, published, transformers_model
 
 CASES = ["flash-block", "flash-mixed"]  # between them, they have every encoding
@@ -285,3 +286,15 @@ def test_a_failed_run_leaves_nothing_and_a_killed_one_is_replaced(portable, expo
     (killed / "README.md").write_text("A model card counts as ours.")
     export(source, killed, shard_bytes=SHARD_BYTES)
     assert fingerprint(killed) == fingerprint(exported("tiny-int4"))
+
+
+def test_a_template_for_tools_survives_quantizing_and_exporting(checkpoint, tmp_path):
+    source = shutil.copytree(checkpoint("short-tiny"), tmp_path / "source")
+    published_template = "additional_chat_templates/tool_use.jinja"
+    write_files(source, {published_template: "with tools"})
+    model = tmp_path / "model"
+    assert ling("quantize", source, model, "--portable", "--method", "fast", "--no-report").code == 0
+    template = ChatFiles(model, ModelFolder(model).config).template
+    assert template.render([{"role": "user", "content": "Hi"}], [{"name": "now"}], think=True) == "with tools"
+    export(locate(model), tmp_path / "export")
+    assert (tmp_path / "export" / published_template).read_text() == "with tools\n"

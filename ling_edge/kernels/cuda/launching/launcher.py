@@ -8,8 +8,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from ling_edge.kernels.cuda.compile_cache import seal_triton_cache
-from ling_edge.kernels.cuda.tuning import Tuning
+from ling_edge.kernels.cuda.launching.compile_cache import seal_triton_cache
+from ling_edge.kernels.cuda.launching.tuning import Tuning
 from ling_edge.kernels.interface import streams
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from ling_edge import cgroups, host_memory
+from tests.support.files import write_files
 
 
 @pytest.mark.parametrize(
@@ -28,10 +29,7 @@ from ling_edge import cgroups, host_memory
         ),
     ],
 )
-def test_available_ram_respects_cgroups(tmp_path, monkeypatch, membership, files):
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
-    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
-    assert host_memory.available_ram() == 500
+def test_available_ram_respects_cgroups(tmp_path, membership, files):
+    write_files(tmp_path / "sys/fs/cgroup", files)
+    write_files(tmp_path, {"proc/self/cgroup": membership})
+    assert min(host_memory.cgroup_rooms(cgroups.control_folders("memory", tmp_path))) == 500

@@ -81,15 +81,17 @@ def bench(folder: Path, case: Case) -> dict[str, float]:
 def race(case: Case, files: Files, peer: Peer, count: int) -> dict[str, Any]:
     folder = files.folder(case.model, case.experts)
     ggufs = {kind: files.gguf(case.model, kind) for kind in case.ggufs}
-    sizes = case.prompt * ("prefill" in case.targets), NEW_TOKENS * ("decode" in case.targets), case.prompt * case.deep
-    rounds = [
-        {
-            kind: dict(zip(case.targets, peer.speeds(gguf, *sizes, THREADS, case.avx2), strict=True))
-            for kind, gguf in ggufs.items()
-        }
-        | {"ling-edge": bench(folder, case)}
-        for _ in range(count if case.prompt <= 512 else 1)
-    ]
+    prompt = case.prompt if "prefill" in case.targets else 0
+    new = NEW_TOKENS if "decode" in case.targets else 0
+    depth = case.prompt if case.deep else 0
+    rounds = []
+    for _ in range(count if case.prompt <= 512 else 1):
+        figures = {}
+        for kind, gguf in ggufs.items():
+            speeds = peer.speeds(gguf, prompt, new, depth, THREADS, case.avx2)
+            figures[kind] = dict(zip(case.targets, speeds, strict=True))
+        figures["ling-edge"] = bench(folder, case)
+        rounds.append(figures)
     rows = {name: {key: median(each[name][key] for each in rounds) for key in row} for name, row in rounds[0].items()}
     ours = rows["ling-edge"]
     for phase, target in case.targets.items():
@@ -144,7 +146,8 @@ def main() -> None:
     names = every if options.cases == ["all"] else options.cases or ["tiny", "logits"]
     if unknown := set(names) - set(every):
         parser.error(f"there is no case {min(unknown)}")
-    peer = Peer(work := options.work.resolve())
+    work = options.work.resolve()
+    peer = Peer(work)
     results = {}
     files = Files(work, peer)
     print(f"{THREADS} threads, {ISA.name}")
@@ -152,8 +155,10 @@ def main() -> None:
         print(name, flush=True)
         if name in CASES:
             results[name] = race(CASES[name], files, peer, options.rounds)
+        elif name == "logits":
+            results[name] = compare(files, peer)
         else:
-            results[name] = compare(files, peer) if name == "logits" else first_token(files.folder("tiny", "int4"))
+            results[name] = first_token(files.folder("tiny", "int4"))
         if options.json:
             headline = {key: value for key, value in results.get("tiny", {}).items() if key.endswith("_ratio")}
             options.json.write_text(json.dumps(headline | {"threads": THREADS, "cases": results}, indent=2))

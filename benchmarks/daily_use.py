@@ -69,7 +69,8 @@ def turns(folder: Path) -> None:
         time.sleep(0.3)  # someone is typing
         started = time.perf_counter()
         stream = model.stream(messages, max_tokens=1)
-        seconds = (list(stream), time.perf_counter() - started)[1]
+        list(stream)
+        seconds = time.perf_counter() - started
         usage = stream.reply.usage
         if turn >= 20:
             new = model.files.encode_conversation(messages, (), True)[usage.cached_tokens :]
@@ -165,7 +166,7 @@ def http(folder: Path) -> None:
 
 
 def _ask(client: httpx.Client, number: int) -> bool | None:
-    """Whether the answer was right, or None for a client that left."""
+    """Returns whether the answer was right, or None for a client that left."""
     rng = random.Random(number)
     name = rng.choice(["Alice", "Bob"])
     a = rng.randrange(10)
@@ -200,7 +201,8 @@ def soak() -> None:
     with _server(ling_edge.MINIATURE, "--snapshot-memory", "20MB") as (client, server), ThreadPoolExecutor(16) as pool:
         for number, outcome in enumerate(pool.map(_ask, [client] * 500, range(500)), 1):
             outcomes.append(outcome)
-            sizes += [f"{server.memory_info().rss / 1e6:.0f}"] * (number % 100 == 0)
+            if number % 100 == 0:
+                sizes.append(f"{server.memory_info().rss / 1e6:.0f}")
     right, wrong, left = map(outcomes.count, (True, False, None))
     print(
         f"16 clients: {right} right, {wrong} wrong, {left} left early. MB after each 100 requests: {', '.join(sizes)}"
@@ -217,7 +219,10 @@ def main() -> None:
         parser.error(f"there is no case {min(unknown)}")
     torch.manual_seed(0)
     for case in map(cases.get, options.cases):
-        case(Files(options.work, Peer(options.work)).folder("tiny", "int4")) if case else soak()
+        if case:
+            case(Files(options.work, Peer(options.work)).folder("tiny", "int4"))
+        else:
+            soak()
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ Expert = tuple[Tensor, Tensor]  # gate_up and down
 def open_granite(
     text: Text, max_tokens: int, calibration_tokens: int | None
 ) -> tuple[nn.Module, list[list[int]], list[Passage]]:
-    """The model, the sequences to calibrate it on, and the held-out passages."""
+    """Returns the model, the sequences to calibrate it on, and the held-out passages."""
     folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa").eval().requires_grad_(False)
     files = ChatFiles(folder, model.config.to_dict())
@@ -36,7 +36,7 @@ def open_granite(
 
 
 class HiddenStates:
-    """Sequences on their way through Granite."""
+    """These are the hidden states of some sequences on their way through Granite."""
 
     def __init__(self, trunk: nn.Module, sequences: list[list[int]]) -> None:
         self.trunk = trunk
@@ -45,7 +45,7 @@ class HiddenStates:
         self.x = trunk.embed_tokens(tokens).float() * trunk.embedding_multiplier
 
     def attend_and_route(self, layer: nn.Module) -> tuple[Tensor, Tensor, Tensor]:
-        """The experts' inputs, and each token's experts and weights."""
+        """Returns the experts' inputs, and each token's experts and weights."""
         for x in self.x[None].split(self.lengths, dim=1):
             rotation = self.trunk.rotary_emb(x, torch.arange(x.shape[1])[None])
             x += layer.residual_multiplier * layer.self_attn(layer.input_layernorm(x), rotation, None)[0]
@@ -59,10 +59,11 @@ class HiddenStates:
         importances = []
         for number, (gate_up, down) in enumerate(experts):
             tokens, places = torch.where(chosen == number)
-            activated = activate(linear(x := inputs[tokens], gate_up), math.inf) if len(tokens) else None
-            if activated is None:
+            if not len(tokens):
                 importances.append((torch.ones(gate_up.shape[1]), torch.ones(down.shape[1])))
                 continue
+            x = inputs[tokens]
+            activated = activate(linear(x, gate_up), math.inf)
             out = linear(activated, down).mul_(weights[tokens, places, None])
             self.x.index_add_(0, tokens, out, alpha=layer.residual_multiplier)
             importances.append((x.square_().mean(0), activated.square_().mean(0)))

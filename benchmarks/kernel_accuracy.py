@@ -30,7 +30,7 @@ _BACKEND = CpuBackend()
 
 
 class ThroughKernels:
-    """Stands in for a weight in `linear`."""
+    """This stands in for a weight in torch's `linear`, and multiplies on the CPU kernels."""
 
     worst_outlier = 0.0  # in mean magnitudes of its row
 
@@ -61,18 +61,19 @@ def main() -> None:
     model, sequences, passages = open_granite(Text.read(None), options.max_tokens, options.calibration_tokens)
     trunk = model.model
     held_out = [passage.inputs for passage in passages]
-    calibration, reference, *hidden_parts = (
+    calibration, reference, *quantized = (
         HiddenStates(trunk, each) for each in (sequences, held_out, held_out, held_out)
     )
     for module in trunk.layers:
         stacks = module.float().block_sparse_moe.experts
         experts = list(zip(stacks.gate_up_proj, stacks.down_proj, strict=True))
         with FastCpuMatmul():
-            calibration.add_experts(module, experts, *(routed := calibration.attend_and_route(module)))
+            routed = calibration.attend_and_route(module)
+            calibration.add_experts(module, experts, *routed)
             rounded = list(round_experts(experts, ROTATED, CalibrationInputs(*routed, len(experts), np.inf), False))
         reference.add_experts(module, experts, *reference.attend_and_route(module))
         dense = {part: round_matrix(part.weight, INT8) for part in module.self_attn.children()}
-        for hidden_states, form in zip(hidden_parts, FORMS, strict=True):
+        for hidden_states, form in zip(quantized, FORMS, strict=True):
             for part, matrix in dense.items():
                 _replace_weight(part, form(matrix))
             hidden_states.add_experts(
@@ -86,7 +87,7 @@ def main() -> None:
     for rows in torch.arange(len(reference.x)).split(128):
         expected, *found = (
             nn.functional.linear(norm(hidden_states.x[rows]), weight) / model.config.logits_scaling
-            for hidden_states, weight in zip((reference, *hidden_parts), heads, strict=True)
+            for hidden_states, weight in zip((reference, *quantized), heads, strict=True)
         )
         scores.append(torch.stack([compare_logits(logits, expected, expected.argmax(1))[0] for logits in found]))
     plain, kernels = torch.cat(scores, dim=1).double().numpy()

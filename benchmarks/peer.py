@@ -23,7 +23,7 @@ _AVX2 = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{feature}=ON" for feature in ("AVX", "A
 
 
 class Peer:
-    """Whatever it fetches or builds stays in `work` for the next run."""
+    """The peer is llama.cpp. Whatever is fetched or built for it stays in `work` for the next run."""
 
     def __init__(self, work: Path = WORK) -> None:
         self._work = work
@@ -62,7 +62,7 @@ class Peer:
         return folder / "bin"
 
     def convert(self, checkpoint: Path, out: Path, experts: str, rest: str = "Q8_0") -> None:
-        """Through llama.cpp's converter, straight into those types: a bf16 GGUF of flash fits few disks."""
+        """Runs llama.cpp's converter straight into those types, since a bf16 GGUF of flash fits few disks."""
         source = self.package / "vendor" / "llama.cpp"
         sys.path[:0] = [str(source), str(source / "gguf-py")]
         import gguf
@@ -94,11 +94,11 @@ class Peer:
         subprocess.run(command, check=True, capture_output=True)
 
     def speeds(self, gguf: Path, prompt: int, new: int, depth: int, threads: int, avx2: bool) -> list[float]:
-        """Tokens a second for the prompt, then for decoding after `depth` tokens, where their sizes are not 0."""
+        """Returns tokens a second for the prompt and for decoding after `depth` tokens, unless a size is 0."""
         libraries = {"LD_LIBRARY_PATH": str(self.avx2_libraries)} if avx2 else {}
         sizes = ["-p", str(prompt), "-n", str(new), "-d", str(depth)]
         # Its warm-up reads the whole prompt once more, which a long one has no need of.
-        warm_up = ["--no-warmup"] * (prompt > 512)
+        warm_up = ["--no-warmup"] if prompt > 512 else []
         command = [self.programs / "llama-bench", "-m", gguf, *sizes, *warm_up, "-t", str(threads), "-r", "1", "-o"]
         output = subprocess.check_output([*command, "json"], env=os.environ | libraries)
         return [test["avg_ts"] for test in json.loads(output)]

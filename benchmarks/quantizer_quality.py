@@ -3,7 +3,7 @@
     python -m benchmarks.quantizer_quality [--text FILE] [--json FILE] [--methods NAME ...]
 
 Only the routed experts are quantized. Everything runs in float32, one layer at a time, and each method has its own
-stream of the held-out text. All that calibrate read the same tokens, on the unquantized model.
+hidden states of the held-out text. All that calibrate read the same tokens, on the unquantized model.
 """
 
 import argparse
@@ -33,29 +33,29 @@ from ling_edge.quant.rounding.experts import round_experts
 OURS = "calibrated"
 PEER = "Q4_K"
 BARE_PEER = "Q4_K-no-imatrix"
-# A method, its yardstick, and the most that their ratio may be.
+# A method, its baseline, and the most that their ratio may be.
 TARGETS = ((OURS, PEER, 0.80), ("fast", BARE_PEER, 1.0), ("fp8", PEER, 0.25))
 
 Rounded = tuple[Tensor, int]  # the weights that the stored bytes stand for, and how many bytes
 
 
 class Layer:
-    """One layer's experts, and every way to round them."""
+    """This holds one layer's experts, and has a method for each way to round them."""
 
     def __init__(self, module: nn.Module, calibration: HiddenStates, peer: Peer) -> None:
         stacks = module.block_sparse_moe.experts
         self._peer = peer
         self.experts: list[Expert] = list(zip(stacks.gate_up_proj, stacks.down_proj, strict=True))
         routed = calibration.attend_and_route(module)
-        self._traffic = CalibrationInputs(*routed, len(self.experts), math.inf)
+        self._calibration_inputs = CalibrationInputs(*routed, len(self.experts), math.inf)
         self._importances = calibration.add_experts(module, self.experts, *routed)
 
     def ours(self, scheme: Scheme, calibrated: bool = False, portable: bool = False) -> Iterator[Rounded]:
-        for pair in round_experts(self.experts, scheme, self._traffic if calibrated else None, portable):
+        for pair in round_experts(self.experts, scheme, self._calibration_inputs if calibrated else None, portable):
             yield from map(_stored, pair)
 
     def plain(self) -> Iterator[Rounded]:
-        """Each group's largest magnitude at level 7, as the official int4 release has it."""
+        """Puts each group's largest magnitude at level 7, as the official int4 release does."""
         for weights in (matrix for expert in self.experts for matrix in expert):
             groups = weights.unflatten(1, (-1, INT4.group))
             scales = (groups.abs().amax(2, keepdim=True) / 7).clamp_min(1e-30).bfloat16()
@@ -89,7 +89,7 @@ METHODS: dict[str, Callable[[Layer], Iterator[Rounded]]] = {
 def measure(
     model: nn.Module, methods: list[str], sequences: list[list[int]], passages: list[Passage], peer: Peer
 ) -> tuple[dict[str, Tensor], dict[str, float]]:
-    """Each method's KL and top-1 agreement [2, tokens], and its bits per weight."""
+    """Returns each method's KL and top-1 agreement [2, tokens], and its bits per weight."""
     trunk = model.model
     sizes = dict.fromkeys(methods, 0)
     count = 0
@@ -97,13 +97,13 @@ def measure(
     reference, *others = (
         HiddenStates(trunk, [passage.inputs for passage in passages]) for _ in range(1 + len(methods))
     )
-    hidden_parts = dict(zip(methods, others, strict=True))
+    by_method = dict(zip(methods, others, strict=True))
     for number, module in enumerate(trunk.layers):
         print(f"Layer {number + 1} of {len(trunk.layers)}", end="\r", flush=True)
         layer = Layer(module.float(), calibration, peer)
         reference.add_experts(module, layer.experts, *reference.attend_and_route(module))
         count += sum(matrix.numel() for expert in layer.experts for matrix in expert)
-        for name, hidden_states in hidden_parts.items():
+        for name, hidden_states in by_method.items():
             matrices, stored = zip(*METHODS[name](layer), strict=True)
             sizes[name] += sum(stored)
             experts = list(zip(matrices[0::2], matrices[1::2], strict=True))
@@ -116,7 +116,8 @@ def measure(
         expected, *found = (head(norm(s.x[rows])) / model.config.logits_scaling for s in (reference, *others))
         for name, logits in zip(methods, found, strict=True):
             scores[name].append(compare_logits(logits, expected, expected.argmax(1))[:2])
-    return {name: torch.cat(scores[name], dim=1) for name in methods}, {n: 8 * sizes[n] / count for n in methods}
+    bits = {name: 8 * size / count for name, size in sizes.items()}
+    return {name: torch.cat(parts, dim=1) for name, parts in scores.items()}, bits
 
 
 def summarise(scores: dict[str, Tensor], bits: dict[str, float], passages: list[Passage]) -> dict[str, Any]:
@@ -145,11 +146,11 @@ def show(results: dict[str, Any]) -> None:
         ratio = f"{row['kl_ratio']:.3f} {interval}" if PEER in rows else ""
         cells = "".join(f"{value:10.3g}" for value in row[by_domain].values())
         print(f"{name:16} {row['bits_per_weight']:5.2f} {row['kl']:7.4f} {row['top1']:6.1%} {ratio:>19}{cells}")
-    for name, baseline, most in (target for target in TARGETS if set(target[:2]) <= set(rows)):
-        ratio = rows[name]["kl"] / rows[baseline]["kl"]
-        print(
-            f"{name} over {baseline}: {ratio:.2f}, against at most {most:.2f}: {'met' if ratio <= most else 'MISSED'}"
-        )
+    for name, baseline, most in TARGETS:
+        if name in rows and baseline in rows:
+            ratio = rows[name]["kl"] / rows[baseline]["kl"]
+            verdict = "met" if ratio <= most else "MISSED"
+            print(f"{name} over {baseline}: {ratio:.2f}, against at most {most:.2f}: {verdict}")
 
 
 def main() -> None:

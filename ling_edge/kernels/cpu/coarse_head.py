@@ -79,7 +79,7 @@ def _from_bfloat16(bits: int) -> np.float32:
 
 
 @inline
-def _to_bfloat16(value: float) -> int:
+def _to_bfloat16(value: float) -> np.int32:
     return (np.float32(value).view(np.int32) + 0x8000) >> 16
 
 

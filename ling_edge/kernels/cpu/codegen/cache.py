@@ -6,9 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numba
-
 from ling_edge.kernels.cpu.codegen.isa import ISA
+from ling_edge.kernels.cpu.codegen.vector import njit
 from ling_edge.kernels.sealed_files import is_intact, seal
 
 _PACKAGE = Path(__file__).parents[3]
@@ -27,7 +26,7 @@ def compile_cached(function: Any, body: Callable[..., Any], compiler: Callable[.
     source = Path(inspect.getfile(body)).read_bytes()
     function.__qualname__ = f"{body.__name__}_{zlib.crc32(source, _DIGEST):x}"
     try:
-        folder = Path(numba.njit(cache=True)(function).stats.cache_path)
+        folder = Path(njit(cache=True)(function).stats.cache_path)
     except RuntimeError:  # no folder can be written, as in some containers
         return compiler(cache=False)(function)
     pattern = f"*.{function.__qualname__}-*.nb[ci]"  # Numba's index, and the code for each processor

@@ -78,7 +78,7 @@ _compare_and_swap = _on_word(_emit_compare_and_swap, 3)
 _call = _on_word(_emit_call, 4)
 # This is what `numba.set_num_threads` calls. From Python it takes a lock that Ctrl-C can leave held, and from compiled
 # code it keeps its caller out of the cache.
-_set_num_threads = types.ExternalFunction("set_num_threads", types.void(types.intc))
+_set_num_threads: Any = types.ExternalFunction("set_num_threads", types.void(types.intc))
 
 
 @inline

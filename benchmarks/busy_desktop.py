@@ -25,7 +25,7 @@ from ling_edge.progress import no_progress
 from ling_edge.runtime.speed import timed_run
 engine = ling_edge.load(sys.argv[1], "cpu").engine
 for seed in sys.stdin:
-    print(timed_run(engine, 8, 32, int(seed), no_progress).decode_speed, flush=True)
+    print(timed_run(engine, 48, 48, int(seed), no_progress).decode_speed, flush=True)
 """
 
 

@@ -83,7 +83,7 @@ try:
 finally:
     for program in busy:
         program.kill()
-print(torch.equal(*results), time.process_time() - time.thread_time() - others < 0.05)
+print(torch.equal(*results), time.process_time() - time.thread_time() - others < 0.05, torch.get_num_threads())
 """
 
 
@@ -94,4 +94,4 @@ def test_under_real_load_the_other_threads_rest_and_no_bit_changes():
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     command = [sys.executable, "-c", f"import os; os.sched_setaffinity(0, {two}){_UNDER_LOAD}"]
     output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2], text=True)
-    assert output.split() == ["True", "True"]
+    assert output.split() == ["True", "True", "1"]

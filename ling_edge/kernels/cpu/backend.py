@@ -15,7 +15,7 @@ from ling_edge.kernels import reference
 from ling_edge.kernels.cpu import attention, kda, operand, routing, sampling, shortlist
 from ling_edge.kernels.cpu.codegen.compilation import Step
 from ling_edge.kernels.cpu.execution.program import Program
-from ling_edge.kernels.cpu.execution.scheduler import THREADS
+from ling_edge.kernels.cpu.execution.scheduler import THREADS, align_torch_threads
 from ling_edge.kernels.cpu.jobs import Jobs, Stack, expert_stacks, jobs_by_route, jobs_in_turn
 from ling_edge.kernels.interface import (
     CACHE_WIDTH,
@@ -88,7 +88,14 @@ class CpuBackend:
             work()
         finally:
             self._program, self._deferring = before
-        return recorded.run
+
+        def replay() -> None:
+            recorded.run()
+            # Penalties and grammars use torch between two tokens. Only decoding does this, since the count can change
+            # the last bits of torch's matrix products, and so those of a conversion.
+            align_torch_threads()
+
+        return replay
 
     @_operation
     def enqueue(self, work: Callable[[], object]) -> None:

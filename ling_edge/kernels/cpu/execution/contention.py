@@ -47,7 +47,7 @@ class ThreadBudget:
     def __init__(self, most: int, read: Callable[[], CpuTimes] = read_cpu_times) -> None:
         self._most = most
         self._read = read
-        self._threads = most
+        self.current = most
         self._before = read()
         self._running_seconds = 0.0
 
@@ -55,7 +55,7 @@ class ThreadBudget:
         """Returns the count for a run that starts at `now`, by `time.monotonic`."""
         if now - self._before.wall >= _WINDOW_SECONDS:
             self._end_window()
-        return self._threads
+        return self.current
 
     def record_run(self, seconds: float) -> None:
         self._running_seconds += seconds
@@ -68,6 +68,6 @@ class ThreadBudget:
         if self._running_seconds < seconds / 2:
             free_seconds += after.niced - before.niced
         free_cores = int(free_seconds / seconds + _TOLERATED_LOSS)
-        self._threads = min(max(free_cores, 1), self._most)
+        self.current = min(max(free_cores, 1), self._most)
         self._before = after
         self._running_seconds = 0.0

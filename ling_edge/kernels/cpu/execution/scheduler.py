@@ -165,3 +165,9 @@ def run(words: Ints) -> None:
     _compiled(words, np.zeros((threads + 1) * _APART, np.int64), threads)
     if _budget:
         _budget.record_run(time.monotonic() - started)
+
+
+def align_torch_threads() -> None:
+    """Gives torch the kernels' present count. Its own threads stall on a shared core just as theirs do."""
+    if _budget and torch.get_num_threads() != _budget.current:
+        torch.set_num_threads(_budget.current)

@@ -12,7 +12,7 @@ from ling_edge.chat.bounds import require_bounded, require_enforceable
 from ling_edge.chat.files import ChatFiles
 from ling_edge.chat.lark import ReplyForm
 from ling_edge.chat.schemas import Schema
-from ling_edge.chat.trial import MOST_BYTES, MOST_SECONDS, on_large_stack, tried_grammar
+from ling_edge.chat.trial import MOST_BYTES, MOST_SECONDS, TooCostly, on_large_stack, tried_grammar
 from ling_edge.errors import LingEdgeError
 
 _MOST_NAMED = 5  # tools in an error message
@@ -63,10 +63,11 @@ class Grammars:
         strict_tools = [function for function in form.functions if function.get("strict")]
         require_enforceable([form.schema, *strict_tools])
         subject = _subject(form.schema, strict_tools)
-        grammar = tried_grammar(form)
-        if grammar is None:
+        try:
+            grammar = tried_grammar(form)
+        except TooCostly:
             cause = f"compiling it takes more than {MOST_SECONDS} s or {MOST_BYTES // 10**6} MB, or recurses too deeply"
-            raise _unenforceable(subject, cause)
+            raise _unenforceable(subject, cause) from None
         compiling = on_large_stack(partial(LLMatcher, self.tokenizer, grammar, log_level=0))
         return GrammarGuide(compiling.result(), subject)
 

@@ -15,6 +15,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import lru_cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TypeVar
 
 from llguidance import LLMatcher
@@ -30,9 +32,15 @@ _STACK_BYTES = 128 << 20  # the child has half of this
 _POLL_SECONDS = 0.02
 _PYTHON_FAILED = 1  # exit codes
 _OVER_LIMIT = 3
+_CHILD_PACKAGES = ("ling_edge", "llguidance", "psutil")
+_CHILD_PROGRAM = f"import sys; sys.path += sys.argv[1:]; from {__name__} import _main; _main()"
 
 _trials = threading.Semaphore(2)
 _stack_size_lock = threading.Lock()  # the size of new threads' stacks is one setting for the whole process
+
+
+class TooCostly(Exception):
+    """This is raised when writing and compiling a grammar goes beyond the limits."""
 
 
 def on_large_stack(work: Callable[[], Result], stack_bytes: int = _STACK_BYTES) -> Future[Result]:
@@ -47,8 +55,8 @@ def on_large_stack(work: Callable[[], Result], stack_bytes: int = _STACK_BYTES) 
             pool.shutdown(wait=False)
 
 
-def tried_grammar(form: ReplyForm) -> str | None:
-    """Returns the form's grammar, or None if writing and compiling it goes beyond the limits."""
+def tried_grammar(form: ReplyForm) -> str:
+    """Returns the form's grammar, once a child process has compiled it within the limits."""
     try:
         encoded = json.dumps(form, default=dict)
     except (TypeError, ValueError):
@@ -56,20 +64,28 @@ def tried_grammar(form: ReplyForm) -> str | None:
     return _run_trial(encoded)
 
 
-@lru_cache(maxsize=8)  # a client sends the same tools with every turn
-def _run_trial(encoded_form: str) -> str | None:
-    command = [sys.executable, "-P", "-m", __name__]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+# A client sends the same tools with every turn. Failures are not kept, since anything may have killed the child.
+@lru_cache(maxsize=8)
+def _run_trial(encoded_form: str) -> str:
+    # The child sees only the standard library and the folders of its packages, so a user's module can shadow nothing.
+    command = [sys.executable, "-P", "-S", "-c", _CHILD_PROGRAM, *map(_folder_holding, _CHILD_PACKAGES)]
+    environment = os.environ | {"PYTHONPATH": ""}
     with _trials:
         child = subprocess.run(command, input=encoded_form.encode(), capture_output=True, env=environment)
     if child.returncode == _PYTHON_FAILED:
         raise RuntimeError(f"The trial of a grammar failed:\n{child.stderr.decode(errors='replace')}")
     if child.returncode:
-        return None
+        raise TooCostly
     outcome = json.loads(child.stdout)
     if "refusal" in outcome:
         raise LingEdgeError(outcome["refusal"])
     return outcome["grammar"]
+
+
+def _folder_holding(package: str) -> str:
+    spec = find_spec(package)
+    assert spec and spec.origin
+    return str(Path(spec.origin).parents[1])
 
 
 def _compile(form: ReplyForm) -> dict[str, str]:
@@ -92,7 +108,3 @@ def _main() -> None:
         if time.process_time() > MOST_SECONDS or psutil.Process().memory_info().rss > MOST_BYTES:
             os._exit(_OVER_LIMIT)
     json.dump(compiling.result(), sys.stdout)
-
-
-if __name__ == "__main__":
-    _main()

@@ -1,8 +1,10 @@
 """Schemas that are large, deep or explosive. Each is enforced or refused, and the model works afterwards."""
 
 import json
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -117,3 +119,30 @@ def test_tools_have_the_same_limits(model, strict):
         model.chat("Hello", tools=[tool(nested(2000, holding), strict)])
     with pytest.raises(LingEdgeError, match="list of tools has more than"):
         model.chat("Hello", tools=[tool(holding(BOOLEAN), strict)] * 20_000)
+
+
+def answer_with(model, constant):
+    """Returns the reply under a schema that allows only the constant. Each new constant needs a child process."""
+    return json.loads(model.chat("Hello", think=False, schema={"const": constant}).content)
+
+
+@pytest.mark.parametrize("entry", [pytest.param("", id="working directory"), pytest.param(Path("absent"), id="Path")])
+def test_the_child_process_does_not_depend_on_the_import_path(model, tmp_path, monkeypatch, entry):
+    answer_with(model, "imported")
+    for name in ("json", "llguidance", "sitecustomize"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('The wrong module was imported.')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry, *sys.path])
+    assert answer_with(model, f"in {entry}") == f"in {entry}"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a shell script")
+def test_a_schema_is_tried_again_after_its_child_process_was_killed(model, tmp_path, monkeypatch):
+    killed = tmp_path / "python"
+    killed.write_text("#!/bin/sh\nkill -KILL $$\n")
+    killed.chmod(0o755)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "executable", str(killed))
+        with pytest.raises(LingEdgeError, match="cannot be enforced"):
+            answer_with(model, "again")
+    assert answer_with(model, "again") == "again"

@@ -1,6 +1,6 @@
 """`ling-edge chat` answers one prompt, or holds a conversation at the terminal."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -19,9 +19,6 @@ from ling_edge.cli.terminal.conversation import Conversation
 from ling_edge.cli.terminal.display import Bars, notify
 from ling_edge.cli.terminal.piped import is_terminal, read_piped_text
 from ling_edge.errors import LingEdgeError
-
-if TYPE_CHECKING:
-    from ling_edge.chat.model import Options
 
 _INTERRUPTED = 130
 _CHECKPOINTS = "the checkpoint's"
@@ -48,7 +45,7 @@ def chat(
 ) -> None:
     """Chat with a model, such as inclusionAI/Ling-3.0-tiny."""
     gpu_bytes = parse_size("--gpu-memory", gpu_memory)
-    from ling_edge.engine.sampling import Sampling
+    from ling_edge.engine.sampling import Options, Sampling
 
     options: Options = {
         "max_tokens": max_tokens,

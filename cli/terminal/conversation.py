@@ -12,8 +12,9 @@ from ling_edge.cli.terminal.replies import show_reply
 from ling_edge.errors import LingEdgeError
 
 if TYPE_CHECKING:
-    from ling_edge.chat.model import Model, Options
+    from ling_edge.chat.model import Model
     from ling_edge.chat.template import Message
+    from ling_edge.engine.sampling import Options
 
 _HELP = {
     "/retry": "Answer the last message again",

@@ -45,7 +45,7 @@ def _is_open() -> bool:
 
 
 def _read(size: int) -> bytes:
-    """A parent process may hand over a non-blocking pipe, which gives None while it is empty."""
+    """Waits for bytes or the end of stdin. A non-blocking pipe gives None while it is empty, so it is polled."""
     while True:
         data = sys.stdin.buffer.read(size)
         if data is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from ling_edge.chat.reply import Delta, Reply, ReplyReader, read_plain, stop_str
 from ling_edge.chat.template import Message, Tool
 from ling_edge.engine.decoder import LogitsCallback
 from ling_edge.engine.engine import Engine, Extras
-from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.sampling import Options, Sampling
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
 from ling_edge.kernels.interface import LOGIT_ROWS
@@ -25,14 +25,11 @@ from ling_edge.progress import Progress, no_progress
 if TYPE_CHECKING:
     from ling_edge.chat.grammar import GrammarGuide, Grammars
 
-Options = dict[str, Any]
-"""Values for fields of `Sampling`, by name. Those left out, or None, take the checkpoint's defaults."""
-
 
 class Hooks(NamedTuple):
     """Hooks are the callbacks through which a server follows a generation."""
 
-    check: Callable[[], object] = tuple  # called before each chunk of the prompt and each token; it may raise
+    check: Callable[[], object] = lambda: None  # called before each chunk of the prompt and each token; it may raise
     on_logits: LogitsCallback | None = None
     prompt_logits: bool = False  # whether `on_logits` is also shown the prompt's
 
@@ -91,7 +88,9 @@ class Model:
             rows.copy_(chunk)
         return out
 
-    def generate(self, prompt: str | Sequence[int], *, stop: str | Sequence[str] = (), **options: Any) -> Iterator[str]:
+    def generate(
+        self, prompt: str | Sequence[int], *, stop: str | Sequence[str] = (), **options: Unpack[Options]
+    ) -> Iterator[str]:
         """Continues raw text or token ids, with no chat template, and yields text as it is written."""
         stream = self.start(self.text_prompt(prompt, stop), options)
         return (delta.text for delta in stream)
@@ -108,9 +107,9 @@ class Model:
         stop: str | Sequence[str] = (),
         progress: Progress = no_progress,
         hooks: Hooks = _NO_HOOKS,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> ReplyStream:
-        """Answers a conversation, or a single user message, piece by piece. The options are those of `Sampling`."""
+        """Answers a conversation, or a single user message, piece by piece."""
         prompt = self.chat_prompt(messages, think, tools, tool_choice, parallel_tool_calls, schema, stop)
         return self.start(prompt, options, hooks, progress)
 

@@ -17,7 +17,7 @@ _SYSTEM = {"role": "system", "content": "Be brief."}
 
 
 def read_template(folder: Path) -> Template:
-    """A template that can render nothing is refused here, before any long work depends on it."""
+    """Returns the folder's template. One that renders nothing is refused, before any long work depends on it."""
     settings = optional_json(folder / "tokenizer_config.json")
     special_tokens = _special_tokens(folder, settings)
     path, sources = _sources(folder, settings)

@@ -3,9 +3,11 @@
 import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from copy import copy
+from dataclasses import dataclass, field, make_dataclass, replace
+from functools import partial
 from numbers import Integral, Real
-from typing import Any, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol, TypedDict, get_args
 
 import numpy as np
 import torch
@@ -40,43 +42,54 @@ _COUNT_OR_ALL = _WHOLE._replace(description="a whole number, or 0 for no limit")
 _BIASES = _Range(Mapping, _are_biases, "a dict from token ids to numbers from -100 to 100")
 
 
-def _option(default: Any, allowed: _Range) -> Any:
-    return field(default=default, metadata={"allowed": allowed})
+class Options(TypedDict, total=False):
+    """These are the sampling options, each with its default and its range. One that is None counts as left out.
+
+    The Python API's keywords, the server's fields and the fields of `Sampling` all come from this list.
+    """
+
+    temperature: Annotated[float | None, 0.6, _NOT_NEGATIVE]  # 0 is greedy
+    top_p: Annotated[float | None, 0.95, _POSITIVE_FRACTION]
+    top_k: Annotated[int | None, 20, _COUNT_OR_ALL]
+    seed: Annotated[int | None, None, _WHOLE]
+    max_tokens: Annotated[int | None, 32768, _COUNT]  # Ling can loop without ever ending its turn
+    presence_penalty: Annotated[float | None, 0.0, _PENALTY]  # taken once from the score of each token in the reply
+    frequency_penalty: Annotated[float | None, 0.0, _PENALTY]  # taken for each time that the token is in the reply
+    logit_bias: Annotated[Mapping[int, float] | None, {}, _BIASES]
+    # Divides the positive scores, and multiplies the others, of all tokens in the prompt and the reply.
+    repetition_penalty: Annotated[float | None, 1.0, _DIVISOR]
+    min_p: Annotated[float | None, 0.0, _FRACTION]  # a fraction of the likeliest token's probability
+
+
+class _Option(NamedTuple):
+    kind: Any
+    default: Any
+    allowed: _Range
+
+
+_OPTIONS = {name: _Option(*get_args(hint)) for name, hint in Options.__annotations__.items()}
+OPTION_TYPES = {name: option.kind for name, option in _OPTIONS.items()}
+_FIELDS = [(name, Any, field(default_factory=partial(copy, option.default))) for name, option in _OPTIONS.items()]
+_SamplingFields: Any = make_dataclass("SamplingFields", _FIELDS, frozen=True)
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """The settings of one generation. The Python API and the server take their options from these fields."""
-
-    temperature: float = _option(0.6, _NOT_NEGATIVE)  # 0 is greedy
-    top_p: float = _option(0.95, _POSITIVE_FRACTION)
-    top_k: int = _option(20, _COUNT_OR_ALL)
-    seed: int | None = _option(None, _WHOLE)
-    max_tokens: int = _option(32768, _COUNT)  # Ling can loop without ever ending its turn
-    presence_penalty: float = _option(0.0, _PENALTY)  # taken once from the score of each token in the reply
-    frequency_penalty: float = _option(0.0, _PENALTY)  # taken for each time that the token is in the reply
-    logit_bias: Mapping[int, float] = field(default_factory=dict, metadata={"allowed": _BIASES})
-    # Divides the positive scores, and multiplies the others, of all tokens in the prompt and the reply.
-    repetition_penalty: float = _option(1.0, _DIVISOR)
-    min_p: float = _option(0.0, _FRACTION)  # a fraction of the likeliest token's probability
+class Sampling(_SamplingFields):
+    """These are the checked settings of one generation, with a field for each of the `Options`."""
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            value = getattr(self, option.name)
-            if value is None and option.default is None:
+        for name, (_, default, allowed) in _OPTIONS.items():
+            value = getattr(self, name)
+            if value is None and default is None:
                 continue
-            allowed = option.metadata["allowed"]
             if not (isinstance(value, allowed.kind) and allowed.holds(value)):
-                raise LingEdgeError(f"{option.name} is {reprlib.repr(value)}, and must be {allowed.description}.")
+                raise LingEdgeError(f"{name} is {reprlib.repr(value)}, and must be {allowed.description}.")
 
     def updated(self, **options: Any) -> "Sampling":
         """Returns a copy that has those of the options that are not None."""
         if unknown := options.keys() - OPTION_TYPES.keys():
             raise LingEdgeError(f"There is no option {min(unknown)}. The options are {', '.join(OPTION_TYPES)}.")
         return replace(self, **{name: value for name, value in options.items() if value is not None})
-
-
-OPTION_TYPES: dict[str, Any] = {option.name: option.type for option in fields(Sampling)}
 
 
 def _moderate(factor: float) -> float:

@@ -88,7 +88,7 @@ class Exchange(Response):
                 if self._adapter and self._adapter.streams:
                     await _send_stream(job, self._adapter.closing_events, send)
                     return
-                await job.wait_until(lambda: False)
+                await job.wait_until(lambda: job.ended)
                 if job.refusal:
                     await error_response(job.refusal)(scope, receive, send)
                 else:

@@ -6,14 +6,14 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from ling_edge.chat.messages import map_strings
-from ling_edge.chat.model import Model, Options
+from ling_edge.chat.model import Model
 from ling_edge.engine.engine import Usage
-from ling_edge.engine.sampling import OPTION_TYPES
+from ling_edge.engine.sampling import OPTION_TYPES, Options
 from ling_edge.errors import LingEdgeError
 from ling_edge.server.refusal import Refusal
 
@@ -71,12 +71,12 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-_OPTION_FIELDS: Json = {name: (kind | None, None) for name, kind in OPTION_TYPES.items()}
+_OPTION_FIELDS: Json = {name: (kind, None) for name, kind in OPTION_TYPES.items()}
 _SamplingOptions: Any = create_model("SamplingOptions", __base__=Closed, **_OPTION_FIELDS)
 
 
 class Request(_SamplingOptions):
-    """A request of either protocol has these fields, and one for each field of `Sampling`."""
+    """A request of either protocol has these fields, and one for each of the sampling `Options`."""
 
     model: str = ""  # there is only one, whatever a client calls it
     stream: bool = False
@@ -91,7 +91,7 @@ class Request(_SamplingOptions):
 
     @classmethod
     def from_body(cls, body: bytes) -> Self:
-        """JavaScript cuts strings between the halves of an emoji, so a half is read as U+FFFD."""
+        """Parses and checks a body. JavaScript may cut an emoji in two, so a lone surrogate is read as U+FFFD."""
         try:
             fields = map_strings(json.loads(body), lambda text: _SURROGATE.sub("\ufffd", text))
         except ValueError as error:
@@ -113,7 +113,7 @@ class Request(_SamplingOptions):
             options["top_p"] = 1e-9
         if options["seed"] is not None:
             options["seed"] = (options["seed"] + choice) % 2**64
-        return options
+        return cast(Options, options)
 
     @property
     def stops(self) -> list[str]:

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from ling_edge.chat.model import Hooks, Options
+from ling_edge.chat.model import Hooks
+from ling_edge.engine.sampling import Options
 from ling_edge.errors import LingEdgeError
 from ling_edge.server.protocols.base import Adapter, Closed, Json, Request
 from ling_edge.server.protocols.logprobs import MOST_TOP_LOGPROBS, Logprobs

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, StrictInt
 
-from ling_edge.chat.model import Hooks, Options, Prompt
+from ling_edge.chat.model import Hooks, Prompt
+from ling_edge.engine.sampling import Options
 from ling_edge.errors import LingEdgeError
 from ling_edge.server.protocols.base import MOST_CHOICES, Adapter, Json, Request
 from ling_edge.server.protocols.logprobs import MOST_TOP_LOGPROBS, Logprobs

@@ -45,7 +45,7 @@ class Logprobs:
         self._waiting += map(_Scored, tokens, own, best.indices.tolist(), best.values.tolist())
 
     def take_for_chat(self, answering: bool) -> dict[str, Any]:
-        """The scores of reasoning, calls and markers are dropped."""
+        """Takes the waiting scores in the form of a chat. Those of reasoning, calls and markers are dropped."""
 
         def entry(token: int, logprob: float | None) -> dict[str, Any]:
             return {"token": self._spelling(token), "logprob": logprob, "bytes": list(self._bytes(token))}

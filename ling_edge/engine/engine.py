@@ -41,7 +41,7 @@ class Usage:
     decode_steps: int = 0
     decode_seconds: float = 0.0
     drafted_tokens: int = 0
-    accepted_tokens: int = 0  # of those
+    accepted_tokens: int = 0  # of the drafted ones
     finish: Literal["stop", "length"] | None = None  # None until it ends by itself
 
     @property
@@ -59,7 +59,7 @@ class Extras(NamedTuple):
     boundaries: Collection[int] = ()  # where the prompt's messages begin
     guide: Guide | None = None
     on_logits: LogitsCallback | None = None
-    prompt_logits: bool = False  # then none of it can be reused
+    prompt_logits: bool = False  # `on_logits` gets the prompt's too, so none of the prompt can be reused
 
 
 _PLAIN = Extras()

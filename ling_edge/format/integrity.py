@@ -34,10 +34,18 @@ class Stamp(NamedTuple):
     def of(cls, status: os.stat_result) -> "Stamp":
         return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
+    @property
+    def is_coarse(self) -> bool:
+        """Whether the file system keeps only whole seconds."""
+        return self.ctime % _SECOND == 0
+
+    def across_mounts(self) -> "Stamp":
+        """Drops the device, whose number can change with each mount, if the times alone tell two disks apart."""
+        return self if self.is_coarse else self._replace(device=0)
+
     def is_settled(self) -> bool:
         """Whether a write from now on would alter the stamp. Two writes in one tick of the clock get the same times."""
-        whole_seconds = self.ctime % _SECOND == 0
-        tick = 2 * _SECOND if whole_seconds else _SECOND // 50
+        tick = 2 * _SECOND if self.is_coarse else _SECOND // 50
         now = time.time_ns()
         return abs(now - self.mtime) > tick and abs(now - self.ctime) > tick
 
@@ -53,7 +61,7 @@ def checksum(path: Path) -> str:
 
 def remembered_checksums(paths: Iterable[Path], progress: Progress) -> dict[Path, str]:
     """Returns the SHA-256 of each file. It reads only those that are new, or have changed since it last read them."""
-    recalled = {path: _recall(Stamp.of(path.stat())) for path in paths}
+    recalled = {path: _recall(path) for path in paths}
     unknown = [path for path, digest in recalled.items() if digest is None]
     computed = fresh_checksums(unknown, progress)
     return {path: digest or computed[path] for path, digest in recalled.items()}
@@ -90,43 +98,51 @@ def _read(path: Path, done: dict[Path, int], cancelled: threading.Event) -> str:
     with path.open("rb", buffering=0) as file:
         before = Stamp.of(os.fstat(file.fileno()))
         settled = before.is_settled()
-        while size := file.readinto(block):
-            if cancelled.is_set():
-                return ""
-            hasher.update(block[:size])
-            done[path] += size
+        try:
+            while size := file.readinto(block):
+                if cancelled.is_set():
+                    return ""
+                hasher.update(block[:size])
+                done[path] += size
+        except OSError as error:
+            raise Setback(
+                f"{path} cannot be read ({error.strerror}). Check that its disk is connected and sound, "
+                "or copy or download the file again."
+            ) from None
         after = Stamp.of(os.fstat(file.fileno()))
     if after.suggests_write(before):
         raise Setback(f"{path} changed while it was being read. Wait until it has been written, and try again.")
     if settled and after == before:
-        _remember(before, hasher.hexdigest())
+        _remember(path, before, hasher.hexdigest())
     return hasher.hexdigest()
 
 
-def _entry_path(stamp: Stamp) -> Path:
-    return cache_path("checksums", (stamp.device, stamp.inode))
+def _entry_path(path: Path, stamp: Stamp) -> Path:
+    """The name is part of the key, since FAT and FUSE deal out inodes anew, and layers can agree in size and time."""
+    return cache_path("checksums", (path.resolve().name, stamp.across_mounts().device, stamp.inode))
 
 
 def _entry(stamp: Stamp, digest: str) -> str:
     """The second word ties the digest to the stamp, so neither a changed file nor a damaged entry is believed."""
-    seal = hashlib.sha256(repr((tuple(stamp), digest)).encode()).hexdigest()
+    seal = hashlib.sha256(repr((tuple(stamp.across_mounts()), digest)).encode()).hexdigest()
     return f"{digest} {seal}"
 
 
-def _recall(stamp: Stamp) -> str | None:
+def _recall(path: Path) -> str | None:
+    stamp = Stamp.of(path.stat())
     try:
-        entry = _entry_path(stamp).read_text("ascii")
+        entry = _entry_path(path, stamp).read_text("ascii")
     except (OSError, ValueError):
         return None
     digest = entry.partition(" ")[0]
     return digest if entry == _entry(stamp, digest) else None
 
 
-def _remember(stamp: Stamp, digest: str) -> None:
-    path = _entry_path(stamp)
+def _remember(path: Path, stamp: Stamp, digest: str) -> None:
+    entry_path = _entry_path(path, stamp)
     with suppress(OSError):  # then the file is read again next time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(_entry(stamp, digest), "ascii")
+        entry_path.parent.mkdir(parents=True, exist_ok=True)
+        entry_path.write_text(_entry(stamp, digest), "ascii")
 
 
 def damaged_files(folder: Path, checksums: dict[str, str], progress: Progress) -> Iterator[tuple[str, str]]:

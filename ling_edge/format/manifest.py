@@ -114,7 +114,10 @@ class Manifest:
 def store_checksums(folder: Path, checksums: dict[str, str]) -> None:
     """Replaces the checksums in a folder's manifest, and leaves its other fields as they are."""
     fields = read_json(folder / MANIFEST) | {"checksums": checksums}
-    replace_model_file(folder, MANIFEST, json.dumps(fields, indent=1).encode())
+    # The manifest may be a link to another folder's. A rename replaces the link, and leaves that folder alone.
+    staged = f"{MANIFEST}.partial"
+    replace_model_file(folder, staged, json.dumps(fields, indent=1).encode())
+    (folder / staged).replace(folder / MANIFEST)
 
 
 def replace_model_file(folder: Path, name: str, data: bytes) -> None:
@@ -147,6 +150,9 @@ def _read_fields(folder: Path) -> dict[str, Any]:
     for name, is_valid in _OPTIONAL_FIELDS.items():
         if fields.get(name) is not None and not is_valid(fields[name]):
             raise _malformed(folder, name)
+    # Every release that writes a fingerprint writes checksums too. Without them, no damage would be noticed.
+    if fields.get("fingerprint") and "checksums" not in fields:
+        raise _malformed(folder, "checksums")
     return fields
 
 

@@ -36,33 +36,39 @@ class _MappedFile:
         explain_bus_errors(self, self.tensors.values(), self.message)
 
     def is_intact(self) -> bool:
-        status = os.fstat(self._descriptor)
-        stamp = Stamp.of(status)
-        if stamp == self._stamp:
-            return True
-        attributes = self._attributes_of(status)
-        only_attributes_changed = attributes != self._attributes and not stamp.suggests_write(self._stamp)
-        if not only_attributes_changed and (stamp.size != self._stamp.size or not self._matches_checksum()):
+        try:
+            status = os.fstat(self._descriptor)
+            stamp = Stamp.of(status)
+            if stamp == self._stamp:
+                return True
+            attributes = self._attributes_of(status)
+            if self._was_written(stamp, attributes):
+                return False
+        except OSError:  # its disk is gone, or a network file system has dropped it
             return False
         self._stamp = stamp
         self._attributes = attributes
         return True
 
+    def _was_written(self, stamp: Stamp, attributes: tuple[int, ...]) -> bool:
+        """Tells a write from the other causes of a new stamp, such as `touch` or a backup that restores the atime."""
+        if stamp.size != self._stamp.size:
+            return True
+        if self._checksum is None:
+            return stamp.suggests_write(self._stamp)
+        if attributes != self._attributes and not stamp.suggests_write(self._stamp):
+            return False
+        with os.fdopen(self._descriptor, "rb", buffering=0, closefd=False) as file:
+            file.seek(0)
+            return hashlib.file_digest(file, "sha256").hexdigest() != self._checksum
+
     def _attributes_of(self, status: os.stat_result) -> tuple[int, ...]:
-        """What alters the ctime without a write: deleting, replacing, linking, renaming, chmod and chown."""
+        """Returns what deleting, replacing, linking, renaming, chmod and chown alter, along with the ctime."""
         try:
             at_its_path = os.path.samestat(status, self._path.stat())
         except OSError:
             at_its_path = False
         return at_its_path, status.st_nlink, status.st_mode, status.st_uid, status.st_gid
-
-    def _matches_checksum(self) -> bool:
-        """Tells a write from a mere `touch`."""
-        if self._checksum is None:
-            return False
-        with os.fdopen(self._descriptor, "rb", buffering=0, closefd=False) as file:
-            file.seek(0)
-            return hashlib.file_digest(file, "sha256").hexdigest() == self._checksum
 
 
 class MappedFiles:
@@ -82,7 +88,9 @@ class MappedFiles:
     def check(self) -> None:
         """Raises DamagedModel once a file has been written to, and ever after, since caches hold what was read."""
         started = time.perf_counter()
-        self._fault = self._fault or next((file.message for file in self._files if not file.is_intact()), None)
+        for file in self._files:
+            if self._fault is None and not file.is_intact():
+                self._fault = file.message
         if self._fault:
             raise DamagedModel(self._fault)
         now = time.perf_counter()

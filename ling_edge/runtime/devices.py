@@ -55,7 +55,10 @@ def check_device(device: str, weight_bytes: int = 0, gpu: Gpu = GPU) -> None:
     """Refuses a device that cannot be used. Without `weight_bytes`, it checks what can be told before a download."""
     if device not in DEVICES:
         raise LingEdgeError(f"There is no device {device!r}. Choose one of {', '.join(DEVICES)}.")
-    if device == "cuda" and (obstacle := gpu.obstacle(weight_bytes)):
+    if device != "cuda":
+        return
+    obstacle = gpu.obstacle(weight_bytes)
+    if obstacle:
         raise LingEdgeError(f"CUDA cannot be used: {obstacle}. Use the device cpu instead.")
 
 

@@ -39,7 +39,7 @@ class Limits:
     context: int | None = None
     gpu_bytes: int | None = None
     spared_gpu_bytes: int = 0  # for the caller's own work
-    binding: bool = False  # a user chose them, who would rather hear that they cannot be met than wait for a CPU
+    binding: bool = False  # if the GPU cannot meet them, the start fails rather than falling back to the CPU
     drafts: bool = True
     snapshot_bytes: int = SNAPSHOT_BYTES
 
@@ -74,7 +74,7 @@ def start_engine(
                 release_gpu_memory()
     if engine is None:
         engine = _start_on_cpu(folder, device == "reference", limits, notify, progress)
-    folder.files.check()  # a GPU keeps its copies of whatever the files held meanwhile
+    folder.files.check()  # a GPU runs on copies, so a write during the loading would never be noticed later
     if not limits.drafts:
         engine.decoder.drafter = None
     return engine
@@ -140,7 +140,8 @@ def fit_engine(
         memory = free_memory()
         memory = memory._replace(gpu=min(memory.gpu, int(_RETREAT * plan.gpu_bytes)))
         notify(f"The GPU has less free memory than it had, so the plan shrinks to {decimal(memory.gpu)}.")
-    if offload := engine.model.offload:
+    offload = engine.model.offload
+    if offload:
         cached = f"{plan.cached_experts:,} of {plan.experts:,} experts"
         notify(f"The GPU caches {cached}, with a context of {plan.context:,} tokens.")
         if offload.reads_files:

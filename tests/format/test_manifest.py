@@ -27,6 +27,7 @@ FAULTS = {
     "field `fingerprint`": (("fingerprint",), {}),
     "field `schemes`": (("schemes", "head"), ["bf16"]),
     "field `checksums`": (("checksums", "../config.json"), "0" * 64),
+    "field `checksums` is missing": (("checksums",), REMOVED),
     "field `calibration`": ((*ROUTED, 0), -1),
     "head has no scheme": (("schemes", "head"), REMOVED),
     "no tensor 'layers.x.experts'": (("schemes", "layers.x.experts"), FP8.name),

@@ -1,5 +1,6 @@
 """A weight file that changes under a running model ends in a message, never in wrong text or a bare signal."""
 
+import errno
 import json
 import os
 import shutil
@@ -23,7 +24,15 @@ def replace_by_rename(path):
     other.replace(path)
 
 
+def restore_times(path):
+    """A backup does this after reading a file. It alters only the ctime."""
+    status = path.stat()
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 HARMLESS = {
+    "backup": restore_times,
+    "the same mode again": lambda path: path.chmod(path.stat().st_mode),
     "replace": replace_by_rename,
     "delete": Path.unlink,
     "rename": lambda path: path.rename(path.with_name("backup")),
@@ -80,6 +89,24 @@ def test_changes_that_leave_the_mapping_sound_are_no_fault_even_without_checksum
     model = ling_edge.load(path.parent, "cpu")
     HARMLESS[change](path)
     assert answer(model) == "2 + 3 = 5."
+
+
+def test_an_overwrite_is_found_without_checksums(path):
+    edit_json(path.with_name("ling-edge.json"), checksums={})
+    model = ling_edge.load(path.parent, "cpu")
+    flip_byte(path)
+    with pytest.raises(DamagedModel):
+        answer(model)
+
+
+def test_a_file_that_a_network_file_system_has_dropped_gives_the_message(path, monkeypatch):
+    def stale(descriptor):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    model = ling_edge.load(path.parent, "cpu")
+    with monkeypatch.context() as patch, pytest.raises(DamagedModel, match="became unreadable"):
+        patch.setattr(os, "fstat", stale)
+        answer(model)
 
 
 def test_the_checksum_tells_a_touch_from_a_write(path):

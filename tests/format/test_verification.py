@@ -121,6 +121,20 @@ def test_a_deliberate_edit_is_accepted_and_changes_only_the_checksums(model):
     assert manifest.stat().st_mode == mode
 
 
+def test_accepting_edits_in_a_folder_of_links_leaves_the_original_alone(model, tmp_path):
+    linked = tmp_path / "linked"
+    linked.mkdir()
+    shutil.copy(model / "config.json", linked)
+    for path in model.iterdir():
+        if path.name != "config.json":
+            (linked / path.name).symlink_to(path)
+    edit_json(linked / "config.json", max_position_embeddings=300)
+    before = fingerprint(model)
+    assert ling("verify", linked, "--accept-edits").code == 0
+    assert fingerprint(model) == before
+    assert ling("verify", linked).code == 0
+
+
 @pytest.mark.parametrize("name", ["ends.safetensors", "tokenizer.json", "config.json"])
 def test_weights_and_files_that_do_not_load_are_never_accepted(model, name):
     edit_json(model / "generation_config.json", temperature=0.25)

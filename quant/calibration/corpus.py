@@ -16,6 +16,7 @@ _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _SNIFFED = 4096  # characters
 _OPENS_OBJECT = re.compile(r'[\s\[]*\{\s*"')
+_OPENS_STRINGS = re.compile(r'\s*\[[\s\[]*"')
 _ROW_KEY = re.compile(rf'"({"|".join(sorted(ROW_KEYS))})"\s*:', re.IGNORECASE)
 
 
@@ -30,9 +31,8 @@ def read_documents(path: Path, skipped: SkippedRows) -> Iterator[Document]:
     lines = read_lines(path)
     start = _first_lines(lines)
     lines = chain(start, lines)
-    named_as_lines = suffix in _JSON_LINES_SUFFIXES
-    if named_as_lines or suffix == ".json" or (suffix != ".txt" and _looks_like_rows("".join(start))):
-        documents = JsonRows(path, skipped).read(lines, named_as_lines)
+    if _holds_rows(suffix, "".join(start)):
+        documents = JsonRows(path, skipped).read(lines, named_as_lines=suffix in _JSON_LINES_SUFFIXES)
     else:
         documents = _plain_text(path, lines)
     first = next(documents, None)
@@ -65,8 +65,13 @@ def _first_lines(lines: Iterator[str]) -> list[str]:
     return start
 
 
-def _looks_like_rows(start: str) -> bool:
-    """A pipe has no suffix to go by, and many a downloaded file has none either."""
+def _holds_rows(suffix: str, start: str) -> bool:
+    if suffix == ".txt":
+        return False
+    if suffix in (".json", *_JSON_LINES_SUFFIXES):
+        return True
+    if not suffix:  # such as a pipe, where JSON of an unknown shape must not pass for prose either
+        return bool(_OPENS_OBJECT.match(start) or _OPENS_STRINGS.match(start))
     return bool(_OPENS_OBJECT.match(start) and _ROW_KEY.search(start))
 
 

@@ -48,7 +48,7 @@ class JsonRows:
     def _lines(self, lines: Iterator[str], first_number: int) -> Iterator[Document]:
         for number, start in enumerate(lines, first_number):
             if not _ends_line(start):
-                yield from self._values(JsonReader(_rest_of_line(start, lines), number))
+                yield from self._long_line(_rest_of_line(start, lines), number)
                 continue
             # Joined files have a byte order mark each, and rows that were cut from an array keep their commas.
             line = start.strip().removeprefix("\ufeff").removesuffix(",")
@@ -58,6 +58,19 @@ class JsonRows:
                 self._skipped.add(Origin(self._path, number), f"It is not valid JSON ({fault}).")
             else:
                 yield from self._value(JsonReader([line], number), 0)
+
+    def _long_line(self, blocks: Iterator[str], number: int) -> Iterator[Document]:
+        """Reads a line of several blocks. If it is an array, it may be the whole data set, so a break is an error."""
+        reader = JsonReader(blocks, number)
+        is_array = reader.next_character() == "["
+        try:
+            yield from self._values(reader)
+        except InvalidJson as error:
+            if is_array:
+                raise
+            self._skipped.add(Origin(self._path, number), f"It is not valid JSON ({error}).")
+            for _ in blocks:
+                pass
 
     def _values(self, reader: JsonReader) -> Iterator[Document]:
         while reader.next_character():

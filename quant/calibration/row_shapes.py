@@ -14,7 +14,7 @@ WANTED = (
 )
 
 # Where a row has several keys of one group, the earliest counts.
-TEXT_KEYS = ("text", "content", "body", "document", "article", "story", "sentence", "markdown", "code")
+TEXT_KEYS = ("text", "content", "contents", "body", "document", "article", "story", "sentence", "markdown", "code")
 _TURNS_KEYS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns", "contents")
 _PROMPT_KEYS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs", "user", "human")
 _CONTEXT_KEYS = ("input", "context")
@@ -41,6 +41,8 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
 _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_OPENS_LIST = re.compile(r'\s*\[\s*["\[{]')
+_WORD = re.compile(r"[!-~]{0,40}")
 _KEYS_SHOWN = 8
 
 Row = dict[str, Any]
@@ -81,20 +83,25 @@ def row_holders(value: Any) -> set[str | None]:
     if not isinstance(value, dict):
         return set()
     nested = {key for key, item in value.items() if item and isinstance(item, list | dict)}
-    if len(nested) == len(value) and ROW_KEYS.isdisjoint(map(str.lower, value)):
-        return nested
     named = {key for key in nested if key.lower() in WRAPPER_KEYS}
+    if len(nested) == len(value) and ROW_KEYS.isdisjoint(map(str.lower, value)):
+        # Under an unknown key, a list of single words holds tags, tokens or the names of columns.
+        return named | {key for key in nested if not _is_list_of_words(value[key])}
     return {key for key in named if key.lower() not in _TURNS_KEYS or not _has_speakers(value[key])}
+
+
+def _is_list_of_words(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) and _WORD.fullmatch(item) for item in value)
 
 
 def _composed(row: Row) -> list[Row]:
     """Returns the messages of a row that spreads them over several columns, or none if it has no exchange."""
-    turns_key = _first(row, _TURNS_KEYS)
+    turns_key = next((key for key in _TURNS_KEYS if _may_be_turns(row.get(key))), None)
     answer_key = _first(row, _ANSWER_KEYS)
     if turns_key:
         messages = _turns(row[turns_key], turns_key)
-        if _first(row, ("chosen",)) and messages[-1]["role"] != "assistant":
-            messages += _answer(row, "chosen")
+        if answer_key and messages[-1]["role"] != "assistant":
+            messages += _answer(row, answer_key)
     elif answer_key:
         messages = _exchange(row, answer_key)
     else:
@@ -103,6 +110,13 @@ def _composed(row: Row) -> list[Row]:
     if system and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return messages
+
+
+def _may_be_turns(value: Any) -> bool:
+    """Some data sets use the same keys for a plain text, or for the number of turns."""
+    if isinstance(value, str):
+        return bool(_OPENS_LIST.match(value))
+    return bool(value) and isinstance(value, list | dict)
 
 
 def _exchange(row: Row, answer_key: str) -> list[Row]:

@@ -94,6 +94,9 @@ SHAPES = {
     "chosen transcript": ({"chosen": f"\n\nHuman: {ASK}\n\nAssistant: {SAY}", "rejected": "No."}, CHAT),
     "text": ({"text": "a\u2028b", "instruction": ASK, "output": SAY}, "a\u2028b"),
     "content": ({"content": SAY, "documents": ["other"]}, SAY),
+    "contents": ({"id": "7", "contents": f"[1] {SAY}"}, f"[1] {SAY}"),
+    "a count of turns": ({"turns": 1, "prompt": ASK, "response": SAY}, CHAT),
+    "turns and their answer": ({"conversation": [USER], "response": SAY}, CHAT),
     "string": (SAY, SAY),
 }
 
@@ -125,6 +128,7 @@ CONTAINERS = {
     "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "a wrapper": json.dumps({"version": 1, "tags": ["a"], "data": ROWS}, indent=2),
     "a wrapper of any name": json.dumps({"mine": ROWS}),
+    "a wrapper with its columns' names": json.dumps({"columns": ["messages", "text"], "data": ROWS}),
     "splits": json.dumps({"train": ROWS[:1], "test": ROWS[1:]}),
     "rows by their ids": json.dumps(dict(enumerate(ROWS))),
     "the hub's viewer": json.dumps({"total": 2, "rows": [{"row_idx": 0, "row": row} for row in ROWS]}),
@@ -149,6 +153,7 @@ def test_a_file_may_hold_a_single_conversation(tmp_path, saved):
 
 def test_without_a_known_suffix_the_content_decides_and_txt_is_always_text(tmp_path):
     assert read(tmp_path, lines(ROWS), "download")[0] == [CHAT, SAY]
+    assert read(tmp_path, json.dumps([ASK, SAY]), "download")[0] == [ASK, SAY]
     assert read(tmp_path, lines(ROWS), "a.txt")[0] == [lines(ROWS)]
     for text in ("[1] A note.\n", '{"cells": []}', "PAR1 is a gene.\n"):
         assert read(tmp_path, text, "notes.md")[0] == [text]
@@ -178,6 +183,8 @@ def test_a_pipe_is_read_once():
         (b'{"text": null}', '"text" (empty)'),
         (b'{"messages": []}', '"messages" (empty)'),
         (b'{"prompt": "Hi", "answers": [{"text": "x"}]}', 'It has "prompt", "answers"'),
+        (b'{"tokens": ["Red", "Mars", "."], "tags": ["O", "B-LOC", "O"]}', 'It has "tokens", "tags"'),
+        (b'{"text": "' + b"cut " * 300_000, "not valid JSON"),
         (b'{"messages": [1]}', "not a list of messages"),
         (b'{"conversations": [{"from": "narrator", "value": "Hi"}]}', "role 'narrator'"),
         (b'[{"role": "user", "content": [{"type": "image_url"}]}]', "no images"),
@@ -211,6 +218,7 @@ def archive(kind):
 REFUSALS = {
     "a.jsonl is empty": ("a.jsonl", "\n \n"),
     "a.txt is empty": ("a.txt", gzip.compress(b" ")),
+    'no usable row.*It has "abstract"': ("63", lines([{"abstract": SAY}])),
     'no usable row.*line 1.*It has "title".*must be.*"instruction"': ("a.jsonl", lines([{"title": "x"}] * 2)),
     "no usable row.*not valid JSON": ("a.jsonl", "a,b\n1,2\n"),
     "line 1 is not valid JSON.*ends in .txt": ("a.json", "Just prose."),

@@ -16,7 +16,6 @@ from ling_edge.format.manifest import MANIFEST, Manifest
 from ling_edge.progress import Notify, Progress
 from ling_edge.quant.output.small_files import SmallFiles
 from ling_edge.quant.recipe import Recipe
-from ling_edge.quant.sources.checkpoint import is_int4_release
 from ling_edge.quant.sources.source import Source, Unreachable, hub_id, locate
 
 _RECIPE = Recipe()
@@ -51,14 +50,28 @@ def runnable_folder(name: str | Path, device: str | None, notify: Notify, progre
 
 def _existing_conversion(source: Source) -> Path | None:
     """Returns a folder with the source's own small files, if its weights have been converted under any name."""
-    # A model that is converted already starts without the 30 ms that importing filelock takes.
-    from ling_edge.quant.output.reuse import fingerprints, renew_fingerprint, with_small_files
+    # Imported here, so that a ling-edge model's own folder starts without the 30 ms that filelock takes.
+    from ling_edge.quant.output.reuse import find_fingerprint, renew_fingerprint, with_small_files
 
-    wanted = fingerprints(source, _RECIPE)
+    folders = dict[str | None, Path]()
     for folder, manifest in _conversions():
-        if manifest.fingerprint in wanted:
-            renew_fingerprint(folder, _RECIPE.fingerprint(source.identity))
-            return with_small_files(folder, SmallFiles.fetch(source), source.label, _readable(source.label))
+        folders.setdefault(manifest.fingerprint, folder)
+    fingerprint = find_fingerprint(folders, source, _RECIPE)
+    if fingerprint is None:
+        return None
+    renew_fingerprint(folders[fingerprint], source, _RECIPE)
+    return with_small_files(folders[fingerprint], SmallFiles.fetch(source), source.label, _readable(source.label))
+
+
+def _unfinished_conversion(source: Source) -> Path | None:
+    """Returns the folder in which a conversion of these weights was begun, under any name."""
+    from ling_edge.quant.output.journal import Journal
+    from ling_edge.quant.output.reuse import find_fingerprint
+
+    for folder in sorted(cache_root().glob("*")):
+        journal = Journal.load(folder)
+        if journal and find_fingerprint(journal.sources, source, _RECIPE):
+            return folder
     return None
 
 
@@ -74,8 +87,7 @@ def _convert(source: Source, device: str | None, notify: Notify, progress: Progr
     if device is None:
         raise LingEdgeError(f"{source.label} is not quantized yet. Name a folder that `ling-edge quantize` wrote.")
     suffix = _RECIPE.fingerprint(source.identity)[:16]
-    begun = next(cache_root().glob(f"*-{suffix}"), None)  # perhaps under another name
-    out = begun or cache_root() / f"{_readable(source.label)}-{suffix}"
+    out = _unfinished_conversion(source) or cache_root() / f"{_readable(source.label)}-{suffix}"
     notify(_announcement(source, out))
     from ling_edge.quant.convert import quantize  # compiles the rounding kernel
 
@@ -126,7 +138,7 @@ def _announcement(source: Source, out: Path) -> str:
         f"{source.label} will be quantized once. That needs {download}, and "
         f"{decimal(_RECIPE.weight_bytes(architecture))} of disk in {out} (LING_EDGE_CACHE moves it)."
     )
-    if is_int4_release(source.config):
+    if source.lists_int4:
         return text
     text += " Calibration takes minutes to hours; `ling-edge quantize --method fast` is quicker and less accurate."
     smaller = _INT4_RELEASES.get(architecture.hidden, " or ".join(_INT4_RELEASES.values()))

@@ -23,13 +23,19 @@ from ling_edge.quant.calibration.text import draw_sequences, read_calibration, t
 from ling_edge.quant.output.card import write_card
 from ling_edge.quant.output.folder import JOURNAL, MODEL, SHARDS, clear_lock, remove_leftovers, writing
 from ling_edge.quant.output.journal import Journal
-from ling_edge.quant.output.reuse import fingerprints, renew_fingerprint, update_small_files, weight_checksums
+from ling_edge.quant.output.reuse import (
+    REPLACED,
+    find_fingerprint,
+    renew_fingerprint,
+    update_small_files,
+    weight_checksums,
+)
 from ling_edge.quant.output.small_files import SmallFiles
 from ling_edge.quant.output.writer import LazyTensor, write_safetensors
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.rounding.experts import SEARCHED
 from ling_edge.quant.rounding.packer import Packer
-from ling_edge.quant.sources.checkpoint import Checkpoint, already_converted, is_int4_release
+from ling_edge.quant.sources.checkpoint import Checkpoint, already_converted
 from ling_edge.quant.sources.shard_streaming import open_checkpoint
 from ling_edge.quant.sources.source import Source
 from ling_edge.runtime.devices import check_device, open_backend
@@ -61,9 +67,9 @@ def quantize(
     if source.converted:
         raise already_converted(source.label)
     architecture = source.architecture
-    if (out / MANIFEST).is_file() and Manifest.read(out).fingerprint in fingerprints(source, recipe):
+    if _holds_conversion(out, source, recipe):
         return _bring_up_to_date(out, source, recipe, notify, progress)
-    recipe = replace(recipe, from_int4=is_int4_release(source.config))
+    recipe = replace(recipe, from_int4=source.lists_int4)
     pieces = []
     if recipe.calibrates or recipe.upgrades:
         pieces = read_calibration(recipe.calibration, token_budget(architecture.experts), notify)
@@ -79,6 +85,7 @@ def quantize(
         size -= sum(path.stat().st_size for path in out.glob("*.safetensors"))
         scratch = out / SHARDS
         with open_checkpoint(source, scratch, (out, size), scratch.exists(), notify, progress) as checkpoint:
+            recipe = replace(recipe, from_int4=checkpoint.release == "int4")  # one without an index shows it only here
             files = ChatFiles(checkpoint.folder, checkpoint.config)
             journal.sources = [recipe.fingerprint(source.identity)]
             conversion = _Conversion(checkpoint, files, recipe, journal, pieces, device, notify, progress)
@@ -94,15 +101,29 @@ def quantize(
     return manifest
 
 
+def _holds_conversion(out: Path, source: Source, recipe: Recipe) -> bool:
+    """Whether `out` is the finished model of this source and these options."""
+    if not (out / MANIFEST).is_file():
+        return False
+    if recipe.calibration and not recipe.calibration.is_file():
+        return False  # the fingerprint does not cover what comes through a pipe
+    return bool(find_fingerprint([Manifest.read(out).fingerprint], source, recipe))
+
+
 def _bring_up_to_date(out: Path, source: Source, recipe: Recipe, notify: Notify, progress: Progress) -> Manifest:
     """Checks the weights of a finished conversion, and gives it the source's small files."""
-    if damage := next(damaged_files(out, weight_checksums(Manifest.read(out)), progress), None):
+    checksums = weight_checksums(Manifest.read(out))
+    damage = next(damaged_files(out, checksums, progress), None)
+    if damage:
         name, fault = damage
         raise LingEdgeError(f"{out} holds this model, but {name} is {fault}. Delete it to quantize again.")
     notify(f"{out} already holds this model.")
-    renew_fingerprint(out, recipe.fingerprint(source.identity))
+    renew_fingerprint(out, source, recipe)
     if changed := update_small_files(out, SmallFiles.fetch(source)):
-        notify(f"It has been brought up to date with the source's {', '.join(changed)}.")
+        notify(
+            f"It has been brought up to date with the source's {', '.join(changed)}. "
+            f"Any files that made way are in {out / REPLACED}."
+        )
     clear_lock(out)
     return Manifest.read(out)
 

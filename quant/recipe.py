@@ -7,17 +7,18 @@ from typing import Literal
 
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
-from ling_edge.format.integrity import checksum
+from ling_edge.format.integrity import remembered_checksums
 from ling_edge.format.manifest import FORMAT_VERSION
 from ling_edge.format.schemes import BF16, FP8, INT4, INT8, ROTATED, SHIFTED, Scheme
 from ling_edge.format.tensors import Kind, Stored, stored_tensors
+from ling_edge.progress import no_progress
 
 Method = Literal["calibrated", "fast", "quanto"]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The options of a conversion, from which the scheme of every tensor follows."""
+    """A recipe holds the options of a conversion, from which the scheme of every tensor follows."""
 
     experts: Scheme = INT4  # or FP8. Which int4 it is follows from the rest.
     dense: Scheme = INT8
@@ -64,8 +65,7 @@ class Recipe:
         """Returns a digest of these options and a source's identity. It names a conversion wherever that is kept."""
         text = None
         if self.calibration:
-            contents = checksum(self.calibration) if self.calibration.is_file() else False
-            text = self.calibration.name, contents
+            text = self.calibration.name, _text_checksum(self.calibration)
         asked = FORMAT_VERSION, self.experts.name, self.dense.name, self.method, self.portable, self.max_bytes, text
         return hashlib.sha256(repr((source, asked)).encode()).hexdigest()
 
@@ -85,3 +85,8 @@ class Recipe:
 
     def weight_bytes(self, architecture: Architecture) -> int:
         return sum(stored.size(self.scheme(stored)) for stored in stored_tensors(architecture))
+
+
+def _text_checksum(path: Path) -> str | Literal[False]:
+    """A pipe has none, since it can be read only once."""
+    return path.is_file() and remembered_checksums([path], no_progress)[path]

@@ -8,7 +8,7 @@ from ling_edge.format.manifest import MANIFEST, Manifest
 from ling_edge.format.schemes import INT4, Scheme
 from ling_edge.format.weights import Weights
 from ling_edge.quant.recipe import Recipe
-from ling_edge.quant.sources.checkpoint import is_int4_release, read_config, source_architecture
+from ling_edge.quant.sources.checkpoint import read_config, source_architecture
 from ling_edge.quant.sources.gguf import refuse_gguf
 from ling_edge.quant.sources.source import locate
 
@@ -30,7 +30,9 @@ def outline(name: str, experts: Scheme | None = None) -> tuple[str, Weights]:
             manifest = Manifest.read(source.folder)
     architecture = source_architecture(config)
     if manifest is None:
-        recipe = Recipe(experts or INT4, from_int4=is_int4_release(config))
+        # A bare config has no tensors to go by, and a wrong guess changes the sizes only slightly.
+        from_int4 = "compressed-tensors" in str(config.get("quantization_config"))
+        recipe = Recipe(experts or INT4, from_int4=from_int4)
         return label, Weights(architecture, recipe.schemes(architecture))
     if experts:
         raise LingEdgeError(f"{label} is quantized already, so --experts cannot change it. Drop that option.")

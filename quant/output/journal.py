@@ -11,7 +11,7 @@ from ling_edge.atomic import replacing
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.integrity import checksum
 from ling_edge.quant.output.folder import JOURNAL
-from ling_edge.quant.output.reuse import fingerprints
+from ling_edge.quant.output.reuse import find_fingerprint
 from ling_edge.quant.output.writer import LazyTensor, write_safetensors
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.sources.source import Source
@@ -19,7 +19,7 @@ from ling_edge.quant.sources.source import Source
 
 @dataclass
 class Journal:
-    """The record of an unfinished conversion. Its file also holds the hidden states after the last finished layer."""
+    """A journal records an unfinished conversion, with the hidden states after its last finished layer."""
 
     options: str  # the recipe's fingerprint, without a source
     sources: list[str] = field(default_factory=list)  # its fingerprints with the source, the manifest's one first
@@ -31,17 +31,24 @@ class Journal:
     tensors: list[str] = field(default_factory=list)  # the names of the hidden states
 
     @classmethod
+    def load(cls, out: Path) -> "Journal | None":
+        """Returns the folder's journal, unchecked, or None if it has no readable one."""
+        try:
+            with safe_open(out / JOURNAL, "pt") as file:
+                return cls(**json.loads(file.metadata()["journal"]))
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError):
+            return None
+
+    @classmethod
     def read(cls, out: Path, source: Source, recipe: Recipe) -> "Journal":
         """Returns an empty one, unless the same command wrote it from the same weights and its files are whole."""
         empty = cls(recipe.fingerprint(""))
-        try:
-            with safe_open(out / JOURNAL, "pt") as file:
-                found = cls(**json.loads(file.metadata()["journal"]))
-        except (OSError, SafetensorError, ValueError, KeyError, TypeError):
+        found = cls.load(out)
+        if found is None:
             return empty
         if found.options != empty.options:
             raise LingEdgeError(f"{out} holds half a model with other options. Give those again, or delete it.")
-        if fingerprints(source, recipe).isdisjoint(found.sources):
+        if not find_fingerprint(found.sources, source, recipe):
             return empty
         for name, expected in found.checksums.items():
             if not (out / name).is_file() or checksum(out / name) != expected:

@@ -1,6 +1,8 @@
 """Lets a finished conversion serve a source whose name or small files have changed, without quantizing again."""
 
+import os
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +11,7 @@ from filelock import FileLock
 
 from ling_edge.disk_space import explain_full_disk, require_space
 from ling_edge.errors import LingEdgeError
-from ling_edge.format.integrity import remembered_checksums
+from ling_edge.format.integrity import checksum, remembered_checksums
 from ling_edge.format.manifest import MANIFEST, Manifest, replace_model_file
 from ling_edge.progress import no_progress
 from ling_edge.quant.output.folder import locked
@@ -17,19 +19,29 @@ from ling_edge.quant.output.small_files import SMALL_FILES, SmallFiles
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.sources.source import Source
 
+REPLACED = "replaced"
 _VARIANTS = "variants"
 
 
-def fingerprints(source: Source, recipe: Recipe) -> set[str]:
-    """Returns the fingerprints that a conversion of this source with these options may bear."""
-    return {recipe.fingerprint(source.identity), recipe.fingerprint(source.stamp)}
+def find_fingerprint(candidates: Collection[str | None], source: Source, recipe: Recipe) -> str | None:
+    """Returns the candidate that belongs to this source and these options. Shards are hashed only as a last resort."""
+    if not candidates:
+        return None
+    stamped = recipe.fingerprint(source.stamp)
+    if stamped in candidates:
+        return stamped
+    hashed = recipe.fingerprint(source.identity)
+    return hashed if hashed in candidates else None
 
 
-def renew_fingerprint(folder: Path, fingerprint: str) -> None:
-    """Replaces one that was made from the source's stamp, which the next rename or edit would invalidate."""
+def renew_fingerprint(folder: Path, source: Source, recipe: Recipe) -> None:
+    """Replaces a fingerprint that was made from the source's stamp, which the next rename or edit would invalidate."""
+    if not os.access(folder, os.W_OK):
+        return  # a read-only model still serves, and the shards would be hashed for nothing at every start
     manifest = Manifest.read(folder)
+    fingerprint = recipe.fingerprint(source.identity)
     if manifest.fingerprint != fingerprint:
-        with suppress(OSError):  # a read-only model still serves
+        with suppress(OSError):  # so does one on a full disk
             _write_manifest(folder, replace(manifest, fingerprint=fingerprint))
 
 
@@ -50,6 +62,7 @@ def update_small_files(out: Path, small_files: SmallFiles) -> list[str]:
                 )
         outdated = _outdated(out, small_files)
         for name in outdated:
+            _keep_copy(out / name)
             if name in small_files.contents:
                 replace_model_file(out, name, small_files.contents[name])
             else:
@@ -80,6 +93,14 @@ def weight_checksums(manifest: Manifest) -> dict[str, str]:
     return {name: digest for name, digest in manifest.checksums.items() if name not in SMALL_FILES}
 
 
+def _keep_copy(path: Path) -> None:
+    """After `verify --accept-edits`, nothing tells a user's own edit from an earlier version of the source's file."""
+    if path.is_file():
+        copy = path.parent / REPLACED / f"{checksum(path)[:8]}-{path.name}"
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
 def _is_finished(variant: Path, small_files: SmallFiles) -> bool:
     try:
         return not _outdated(variant, small_files)
@@ -106,7 +127,8 @@ def _outdated(folder: Path, small_files: SmallFiles) -> list[str]:
     """Returns the names of the small files that differ from these, on disk or in the manifest."""
     listed = Manifest.read(folder).checksums
     found = _checksums(folder)
-    return [name for name in SMALL_FILES if not small_files.checksums.get(name) == listed.get(name) == found.get(name)]
+    wanted = small_files.checksums
+    return [name for name in SMALL_FILES if wanted.get(name) != listed.get(name) or wanted.get(name) != found.get(name)]
 
 
 def _checksums(folder: Path) -> dict[str, str]:

@@ -14,7 +14,7 @@ _DROPPED_SETTINGS = ("auto_map", "quantization_config")
 
 
 class SmallFiles:
-    """The small files that a checkpoint's conversion should hold. They are read once, so their checksums stay true."""
+    """Holds the small files for a checkpoint's conversion. They are read once, so their checksums stay true."""
 
     def __init__(self, checkpoint: Path) -> None:
         self._checkpoint = checkpoint

@@ -26,7 +26,7 @@ _DTYPE_NAMES = {
 
 
 class LazyTensor(NamedTuple):
-    """A tensor to be written, whose bytes are produced only as the writer reaches them."""
+    """A lazy tensor is one whose bytes are produced only as the writer reaches them."""
 
     name: str
     dtype: torch.dtype

@@ -18,7 +18,7 @@ _BATCH_WEIGHTS = {"cpu": 2**21, "cuda": 2**25}  # of down matrices; a GPU wants 
 
 
 class ExpertHessians(Protocol):
-    """This protocol tells what an error in each of a layer's experts costs. Calibration supplies one."""
+    """Tells what an error in each of a layer's experts costs. Calibration supplies one."""
 
     def hessians(self, expert: int, gate_up: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the Hessians of the expert's gate_up and down matrices."""

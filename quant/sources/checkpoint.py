@@ -26,7 +26,7 @@ _FP4_REFUSAL = "This is the fp4 (MXFP4) release, which ling-edge does not read. 
 
 
 class Codes(NamedTuple):
-    """A matrix as a quantized release stores it."""
+    """Holds a matrix as a quantized release stores it."""
 
     scheme: Scheme
     codes: Tensor
@@ -53,17 +53,12 @@ def source_architecture(config: dict[str, Any]) -> Architecture:
     return architecture
 
 
-def is_int4_release(config: dict[str, Any]) -> bool:
-    """The config decides, so that this is known before any download. `Checkpoint` holds the tensors to it."""
-    return "compressed-tensors" in str(config.get("quantization_config"))
-
-
 def already_converted(name: Path | str) -> LingEdgeError:
     return LingEdgeError(f"{name} is already a ling-edge model. Give the checkpoint that it was made from.")
 
 
 class Checkpoint:
-    """A release's weights, which it reads by name and checks against the release's config."""
+    """Reads a release's weights by name, and checks them against the release's config."""
 
     def __init__(self, folder: Path, streamed: Shards | None = None) -> None:
         """With `streamed`, shards come and go, so each tensor is checked only when it is read."""
@@ -112,13 +107,7 @@ class Checkpoint:
         return self._read_finite(self._spelling(name)).view(self.shapes[name])
 
     def _release(self) -> str:
-        is_int4 = is_int4_release(self.config)
-        if is_int4 != self._has_siblings("_packed"):
-            raise LingEdgeError(
-                f"The weights in {self.folder} and the quantization_config in its config.json disagree on whether it "
-                "is an int4 release. Use the config and weights of one official release."
-            )
-        if is_int4:
+        if self._has_siblings("_packed"):
             return "int4"
         return "fp8" if self._has_siblings("_scale_inv") else "bf16"
 

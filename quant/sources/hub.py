@@ -1,6 +1,7 @@
 """Checkpoints on the Hugging Face hub, kept in its client's cache."""
 
 import codecs
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
@@ -8,7 +9,15 @@ from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, ModelInfo, constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    ModelInfo,
+    constants,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import tqdm
 
@@ -20,15 +29,16 @@ from ling_edge.progress import Notify, Progress
 from ling_edge.quant.sources.gguf import refuse_gguf_repository
 from ling_edge.quant.sources.hub_failures import DOWNLOADING, FIRST_CONTACT, NO_RETRIES, NotTheHub, Patience, request
 from ling_edge.quant.sources.shards import missing_shard
-from ling_edge.quant.sources.source import Source, Unreachable, is_needed
+from ling_edge.quant.sources.source import Source, Unreachable, is_needed, is_stamped
 
 _LISTING_SECONDS = 15
 _STAGE = "Downloading"
+_SHA256 = re.compile("[0-9a-f]{64}")
 _PAGE_OPENINGS = (b"<!doctype html", b"<html", b"<head", b"<script", b"<meta", b"<?xml")
 
 
 class HubSource(Source):
-    """One commit of a hub repository. If the hub cannot be reached, it is the last one that was downloaded."""
+    """Fetches one commit of a hub repository. If the hub cannot be reached, the last download stands in for it."""
 
     def __init__(
         self, repository: str, revision: str | None, notify: Notify, progress: Progress, patient: bool
@@ -74,7 +84,10 @@ class HubSource(Source):
 
     @property
     def stamp(self) -> str:
-        return repr(sorted((name, _content_id(file)) for name, file in self._files.items()) or self._commit)
+        hashes = [(name, _listed_hash(file)) for name, file in self._files.items() if is_stamped(name)]
+        if hashes and all(digest for _, digest in hashes):
+            return repr(sorted(hashes))
+        return repr(self._commit)  # names without hashes would match any repository of the same layout
 
     @property
     def converted(self) -> bool:
@@ -126,24 +139,42 @@ class HubSource(Source):
         return listed
 
     def _content_ids(self, shards: list[str]) -> dict[str, str]:
-        if self.outage:
-            if not all((self.folder / name).exists() for name in shards):
-                raise self.outage
-            return {name: self._cached_content_id(self.folder / name) for name in shards}
-        return {name: _content_id(self._files[name]) for name in self._shards}
+        if self.outage and not all((self.folder / name).exists() for name in shards):
+            raise self.outage
+        names = shards if self.outage else self._shards  # which refuses a repository that lacks one
+        etags = {name: self._etag(name) for name in names}
+        # A mirror's own kind of ETag says nothing about the files of another repository.
+        return {name: etag if _SHA256.fullmatch(etag) else f"{self._repository} {etag}" for name, etag in etags.items()}
 
-    def _cached_content_id(self, path: Path) -> str:
-        if path.is_symlink():  # the client names a blob after its contents
+    def _etag(self, name: str) -> str:
+        """Returns the server's name for a shard's contents. On the hub that is their SHA-256."""
+        listed = self._files.get(name)
+        if listed and listed.lfs:
+            return listed.lfs.sha256
+        path = self.folder / name
+        if path.is_symlink():  # the client names a blob after its ETag
             return path.readlink().name
-        return remembered_checksums([path], self._progress)[path]
+        if self.outage:
+            return remembered_checksums([path], self._progress)[path]
+
+        def ask() -> str:
+            """Some mirrors leave the hashes out of their listings."""
+            etag = get_hf_file_metadata(hf_hub_url(self._repository, name, revision=self._commit)).etag
+            if not etag:
+                raise NotTheHub
+            return etag
+
+        return request(ask, self._repository, DOWNLOADING, self._notify)
 
     def _missing(self, names: list[str]) -> dict[str, int]:
         return {name: self._files[name].size or 0 for name in names if not self._is_cached(name)}
 
     def _is_cached(self, name: str) -> bool:
         """Whether its bytes are on disk: for this commit, for another one, or for another repository."""
-        blob = self.folder.parents[1] / "blobs" / _content_id(self._files[name])
-        return (self.folder / name).exists() or blob.exists() or self._is_in_shared_store(name)
+        digest = _listed_hash(self._files[name])
+        if digest and (self.folder.parents[1] / "blobs" / digest).exists():
+            return True
+        return (self.folder / name).exists() or self._is_in_shared_store(name)
 
     def _is_in_shared_store(self, name: str) -> bool:
         """The store goes by Xet's hashes, which the listing lacks, so the client has to ask the hub for each file."""
@@ -202,9 +233,9 @@ def _cache_folder() -> Path:
     return Path(constants.HF_HUB_CACHE).expanduser().resolve()
 
 
-def _content_id(file: RepoSibling) -> str:
+def _listed_hash(file: RepoSibling) -> str | None:
     """For a file in large-file storage, as all shards are, this is the SHA-256 of its bytes."""
-    return str(file.lfs.sha256 if file.lfs else file.blob_id)
+    return file.lfs.sha256 if file.lfs else file.blob_id
 
 
 def _is_web_page(path: Path) -> bool:

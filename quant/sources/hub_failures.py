@@ -47,7 +47,7 @@ _CHECK_CONNECTION = "Check your connection and try again: finished files are kep
 
 
 class Patience(NamedTuple):
-    """How long to keep trying one request."""
+    """Says how long to keep trying one request."""
 
     waits: Sequence[int]  # the seconds before each retry, unless the hub asks for more
     awaits_network: bool = False  # whether to wait for a lost connection too, or only for a busy hub

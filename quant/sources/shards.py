@@ -17,14 +17,14 @@ SINGLE_FILE = "model.safetensors"
 
 
 class Entry(NamedTuple):
-    """What a shard's header says of one tensor."""
+    """An entry is what a shard's header says of one tensor."""
 
     dtype: str  # as safetensors spells it
     shape: Shape
 
 
 class OpenShard(NamedTuple):
-    """A shard that is open for reading, with the names of its tensors."""
+    """Pairs the handle of an open shard with the names of its tensors."""
 
     handle: Any
     names: set[str]

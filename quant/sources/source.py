@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from ling_edge.chat.files import PUBLISHED_CHAT_FILES
+from ling_edge.chat.template_files import PUBLISHED_TOOL_TEMPLATE
 from ling_edge.errors import LingEdgeError, Setback
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.integrity import remembered_checksums
 from ling_edge.format.manifest import MANIFEST
+from ling_edge.format.verification import TOOL_TEMPLATE
 from ling_edge.progress import Notify, Progress, no_progress
 from ling_edge.quant.sources.checkpoint import already_converted, read_config, source_architecture
 from ling_edge.quant.sources.gguf import refuse_gguf
@@ -24,6 +26,7 @@ _log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:@(\S+))?", re.ASCII)
 _VISION_TENSORS = ("model.visual.", "linear_proj.")  # they are never read
+_UNSTAMPED = ("chat_template.json", TOOL_TEMPLATE, PUBLISHED_TOOL_TEMPLATE)
 _CONTEXT_SETTINGS = ("context", "yarn")  # the same converted weights serve any of their values
 
 
@@ -32,7 +35,7 @@ class Unreachable(Setback):
 
 
 class Source(ABC):
-    """A checkpoint or a converted model, whose files may still have to be fetched."""
+    """A source is a checkpoint or a converted model, whose files may still have to be fetched."""
 
     folder: Path  # holds config.json at once, and the rest after `fetch`
     label: str  # for people and the manifest, so never a private path
@@ -45,6 +48,11 @@ class Source(ABC):
     @property
     def architecture(self) -> Architecture:
         return source_architecture(self.config)
+
+    @property
+    def lists_int4(self) -> bool:
+        """Whether its index names packed int4 tensors, which is known before any shard is downloaded."""
+        return any(tensor.endswith(".weight_packed") for tensor in self._tensor_files())
 
     @property
     def identity(self) -> str:
@@ -120,7 +128,7 @@ class Source(ABC):
 
 
 class FolderSource(Source):
-    """A checkpoint or a converted model in a local folder."""
+    """Reads a checkpoint or a converted model in a local folder."""
 
     def __init__(self, folder: Path, progress: Progress = no_progress) -> None:
         self.folder = folder
@@ -130,7 +138,7 @@ class FolderSource(Source):
     @property
     def stamp(self) -> str:
         paths = sorted(self.folder.resolve().iterdir())
-        files = [path for path in paths if path.is_file() and is_needed(path.name)]
+        files = [path for path in paths if path.is_file() and is_stamped(path.name)]
         return repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
 
     @property
@@ -149,6 +157,11 @@ def is_needed(file: str) -> bool:
     """Code and pickles are never fetched or read."""
     is_shard = file.endswith(".safetensors") and "/" not in file
     return is_shard or file in ("config.json", INDEX, MANIFEST, *PUBLISHED_CHAT_FILES)
+
+
+def is_stamped(file: str) -> bool:
+    """Whether a source's stamp lists the file. It leaves out the templates that ling-edge 0.3 did not read."""
+    return is_needed(file) and file not in _UNSTAMPED
 
 
 def hub_id(name: str | Path) -> re.Match[str] | None:

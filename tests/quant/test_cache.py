@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import ling_edge
+from ling_edge.format.integrity import Stamp
+from ling_edge.quant.output.journal import Journal
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.sources.source import locate
 from tests.support.command import ling, refused
@@ -28,6 +30,12 @@ def shard(folder):
     return sorted(folder.glob("*.safetensors"))[1]
 
 
+def stages_of_start(source):
+    stages = set()
+    start(source, lambda stage, done, total: stages.add(stage))
+    return stages
+
+
 def test_a_folder_is_converted_once_whatever_its_name_and_times(source, tmp_path):
     converted, notices = start(source)
     assert all(text in notices for text in ("will be quantized", "no download", "MB of disk"))
@@ -43,13 +51,11 @@ def test_a_folder_is_converted_once_whatever_its_name_and_times(source, tmp_path
 
 
 def test_a_later_start_reads_no_shard(source):
-    time.sleep(0.05)  # a file's checksum is not remembered in the clock tick that wrote it
-    stages = set()
-    start(source, lambda stage, done, total: stages.add(stage))
-    assert "Checking the files" in stages
-    stages.clear()
-    start(source, lambda stage, done, total: stages.add(stage))
-    assert not stages
+    # A file's checksum is not remembered in the clock tick that wrote it, and a tick may last two seconds.
+    while not all(Stamp.of(path.stat()).is_settled() for path in source.iterdir()):
+        time.sleep(0.01)
+    assert "Checking the files" in stages_of_start(source)
+    assert not stages_of_start(source)
 
 
 def test_one_changed_bit_gets_a_new_conversion_and_the_old_one_is_kept(source):
@@ -150,11 +156,42 @@ def test_an_unfinished_conversion_goes_on_after_a_rename_and_an_edit(source, tmp
     assert temperature(folder) == 0.25
 
 
+def stamped_as_by_0_3(source):
+    needed = [path for path in sorted(source.iterdir()) if path.suffix in (".json", ".jinja", ".safetensors")]
+    return fingerprint_of_0_3(repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in needed]))
+
+
+def test_a_conversion_that_0_3_left_unfinished_goes_on(source, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        start(source, press_ctrl_c_late)
+    (begun,) = tmp_path.glob("cache/source-*")
+    old = begun.rename(begun.with_name("source-0123456789abcdef"))
+    journal = Journal.load(old)
+    journal.sources = [stamped_as_by_0_3(source)]
+    journal.write(old, {})
+    folder, notices = start(source)
+    assert folder == old
+    assert "Going on" in notices
+
+
+def test_a_read_only_cache_from_0_3_costs_no_hashing(source, tmp_path, monkeypatch):
+    made, _ = start(source)
+    edit_json(made / "ling-edge.json", fingerprint=stamped_as_by_0_3(source))
+    shutil.rmtree(tmp_path / "cache" / "checksums", ignore_errors=True)
+    monkeypatch.setattr(os, "access", lambda path, mode: not mode & os.W_OK)  # file modes do not stop root
+    assert not stages_of_start(source)
+
+
+def test_a_template_that_0_3_did_not_read_does_not_hide_its_conversion(source):
+    made, _ = start(source)
+    edit_json(made / "ling-edge.json", fingerprint=stamped_as_by_0_3(source))
+    (source / "chat_template.json").write_text('{"chat_template": "unused"}')
+    assert start(source)[1] == ""
+
+
 def test_a_conversion_that_0_3_cached_is_found_and_then_outlives_a_rename(source, tmp_path):
     made, _ = start(source)
     old = made.rename(made.with_name("source-0123456789abcdef"))
-    needed = [path for path in sorted(source.iterdir()) if path.suffix in (".json", ".jinja", ".safetensors")]
-    listing = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in needed]
-    edit_json(old / "ling-edge.json", fingerprint=fingerprint_of_0_3(repr(listing)))
+    edit_json(old / "ling-edge.json", fingerprint=stamped_as_by_0_3(source))
     assert start(source) == (old, "")
     assert start(source.rename(tmp_path / "renamed")) == (old, "")

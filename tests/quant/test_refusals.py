@@ -26,7 +26,6 @@ def poison(tensor):
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1000000\n"
 FP4 = {"quant_method": "fp8", "routed_experts_quant_method": "mxfp4"}
-INT4 = {"quant_method": "compressed-tensors"}
 SOURCE_DAMAGE = {
     "shard .* is missing": lambda f: shard(f).unlink(),
     "shard .* is truncated": lambda f: truncate(shard(f)),
@@ -37,7 +36,6 @@ SOURCE_DAMAGE = {
     "Ling 2.x": lambda f: edit_json(f / "config.json", architectures=["BailingMoeV2_5ForCausalLM"]),
     "Qwen3ForCausalLM is not Ling": lambda f: edit_json(f / "config.json", architectures=["Qwen3ForCausalLM"]),
     "fp4": lambda f: edit_json(f / "config.json", quantization_config=FP4),
-    "disagree on whether it is an int4": lambda f: edit_json(f / "config.json", quantization_config=INT4),
     "has neither": lambda f: (f / "model.safetensors.index.json").unlink(),
     "config.json is missing": lambda f: (f / "config.json").unlink(),
     "config.json is not valid JSON": lambda f: truncate(f / "config.json"),

@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import threading
 
 import pytest
 
 from ling_edge import MINIATURE
-from tests.support.command import ling
+from ling_edge.quant.recipe import Recipe
+from ling_edge.quant.sources.source import locate
+from tests.support.command import ling, refused
 from tests.support.conversions import temperature
 from tests.support.files import edit_json, fingerprint, flip_bit, weight_files
 
@@ -44,7 +47,7 @@ def test_the_small_files_follow_the_source(source, out):
     assert temperature(out) == 0.25
     assert not (out / "tokenizer_config.json").exists()
     assert weight_files(out) == weights
-    assert {path.stat().st_mode for path in out.iterdir()} == modes
+    assert {path.stat().st_mode for path in out.iterdir() if path.is_file()} == modes
     assert ling("verify", out).code == 0
 
 
@@ -73,6 +76,23 @@ def test_the_users_own_edit_is_never_overwritten(source, out):
     before = fingerprint(out)
     assert "generation_config.json is damaged or edited. Move it away" in quantize(source, out).err
     assert fingerprint(out) == before
+
+
+def test_an_accepted_edit_is_not_lost(source, out):
+    edit_json(out / "generation_config.json", temperature=0.5)
+    mine = (out / "generation_config.json").read_bytes()
+    assert ling("verify", out, "--accept-edits").code == 0
+    assert str(out / "replaced") in quantize(source, out).err
+    assert [path.read_bytes() for path in (out / "replaced").iterdir()] == [mine]
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_model_that_was_calibrated_on_a_pipe_is_not_taken_for_another_pipes(source, out, tmp_path):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    edit_json(out / "ling-edge.json", fingerprint=Recipe(calibration=pipe).fingerprint(locate(source).identity))
+    threading.Thread(target=pipe.write_text, args=["Another text."], daemon=True).start()
+    assert "already holds a model" in refused("quantize", source, out, "--calibration", pipe)
 
 
 def test_other_weights_are_not_mistaken_for_these(source, out):

@@ -12,9 +12,18 @@ from tests.support.hub_server import Hub
 
 @pytest.fixture
 def waits(monkeypatch):
-    """The seconds of every sleep, none of which is really taken."""
+    """The seconds of the test's own sleeps, none of which is really taken. Other threads sleep as usual."""
     seconds = []
-    monkeypatch.setattr(time, "sleep", seconds.append)
+    test_thread = threading.current_thread()
+    real_sleep = time.sleep
+
+    def sleep(duration):
+        if threading.current_thread() is test_thread:
+            seconds.append(duration)
+        else:
+            real_sleep(duration)
+
+    monkeypatch.setattr(time, "sleep", sleep)
     return seconds
 
 

@@ -1,5 +1,6 @@
 """Hub ids in every command: what is announced, downloaded and converted, and what still works offline."""
 
+import json
 import shutil
 import threading
 
@@ -207,3 +208,34 @@ def test_a_run_goes_on_offline(hub, tmp_path):
     result = ling("quantize", "org/mini", tmp_path / "out", "--method", "fast", "--no-report")
     assert result.code == 0
     assert "Going on" in result.err
+
+
+@pytest.mark.parametrize("unlisted", [["lfs", "blobId"], pytest.param(["lfs"], marks=pytest.mark.slow)])
+def test_a_mirror_that_lists_no_hashes_tells_weights_apart(hub, release, tmp_path, unlisted):
+    def publish(name, folder):
+        commit = hub.publish(name, folder)
+        siblings = [
+            {key: entry[key] for key in entry if key not in unlisted} for entry, _ in hub.commits[commit].values()
+        ]
+        hub.fail(
+            f"/api/models/{name}$", 200, body=json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode()
+        )
+
+    tuned = shutil.copytree(release, tmp_path / "tuned")
+    flip_bit(sorted(tuned.glob("*.safetensors"))[1])
+    publish("org/tiny", release)
+    publish("org/tuned", tuned)
+    assert locate("org/tiny").stamp != locate("org/tuned").stamp
+    assert locate("org/tuned").identity == locate(tuned).identity
+    converted, _ = start("org/tiny")
+    assert start("org/tiny") == (converted, "")
+    assert start(release) == (converted, "")
+
+
+@pytest.mark.parametrize("xet", [False, True])
+def test_a_download_has_the_same_identity_offline(hub, monkeypatch, xet):
+    hub.xet = xet
+    hub.publish("org/mini", MINIATURE)
+    locate("org/mini").fetch(no_progress)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate("org/mini").identity == locate(MINIATURE).identity

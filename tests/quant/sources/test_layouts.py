@@ -3,13 +3,14 @@
 import json
 import shutil
 
+import pytest
 import torch
 from safetensors.torch import save_file
 
 import ling_edge
 from ling_edge.quant.sources.checkpoint import Checkpoint
 from tests.support.command import ling
-from tests.support.files import fingerprint, weight_files
+from tests.support.files import edit_json, fingerprint, weight_files
 from tests.support.oracle import published
 
 
@@ -41,6 +42,26 @@ def test_links_in_a_read_only_folder_with_mtp_in_its_own_file(checkpoint, quanti
     before = fingerprint(out)
     assert ling_edge.load(out).chat("Hi", max_tokens=3, temperature=0).usage.new_tokens == 3
     assert fingerprint(out) == before
+
+
+@pytest.mark.parametrize(
+    ("release", "label", "indexed"),
+    [
+        ("int4", "gptq", True),
+        pytest.param("int4", "gptq", False, marks=pytest.mark.slow),
+        pytest.param("bf16", "compressed-tensors", True, marks=pytest.mark.slow),
+    ],
+)
+def test_the_tensors_tell_an_int4_release_whatever_its_config_says(
+    checkpoint, quantized, tmp_path, release, label, indexed
+):
+    original = checkpoint("tiny", release)
+    source = relaid(original, tmp_path / "source", {"model.safetensors": published(original)})
+    edit_json(source / "config.json", quantization_config={"quant_method": label})
+    if not indexed:
+        (source / "model.safetensors.index.json").unlink()
+    assert f"({release})" in ling("quantize", source, tmp_path / "out", "--method", "fast", "--no-report").out
+    assert weight_files(tmp_path / "out") == weight_files(quantized("tiny", release))
 
 
 def test_the_text_tower_of_a_vision_language_release(checkpoint, tmp_path):

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
 from rich.filesize import decimal
 from torch import Tensor
 
@@ -123,6 +124,7 @@ class Engine:
         usage.prompt_tokens = len(tokens)
         started = time.perf_counter()
         self._check_files()
+        torch_threads = torch.get_num_threads()  # the CPU backend lowers this while other programs are busy
         try:
             for step, token in enumerate(self._tokens(tokens, sampling, limit, usage, progress, extras)):
                 now = time.perf_counter()
@@ -152,6 +154,8 @@ class Engine:
             self._check_files()  # which may know the cause
             raise
         finally:
+            if torch.get_num_threads() != torch_threads:
+                torch.set_num_threads(torch_threads)
             self.prefiller.spares.refill()
             if self.model.offload and usage.decode_steps:
                 self.model.offload.save_usage()

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -95,3 +96,12 @@ def test_under_real_load_the_other_threads_rest_and_no_bit_changes():
     command = [sys.executable, "-c", f"import os; os.sched_setaffinity(0, {two}){_UNDER_LOAD}"]
     output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2], text=True)
     assert output.split() == ["True", "True", "1"]
+
+
+def test_a_reply_gives_torch_its_threads_back(miniature):
+    before = torch.get_num_threads()
+    pieces = miniature.generate("1, 2, 3,", max_tokens=3, temperature=0)
+    next(pieces)
+    torch.set_num_threads(before + 1)  # as the backend does when the load changes
+    list(pieces)
+    assert torch.get_num_threads() == before

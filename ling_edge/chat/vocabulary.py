@@ -38,7 +38,9 @@ class Vocabulary:
         added = self.tokenizer.get_added_tokens_decoder()
         self._special = {token.content: number for number, token in added.items() if token.special}
         spellings = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
-        self._markers = re.compile(f"(?<!{_AS_TEXT})({spellings}|{_CUT})")
+        # Trying hundreds of spellings at every character would take as long as tokenizing, and block other threads.
+        initials = re.escape("".join({spelling[:1] for spelling in self._special}))
+        self._markers = re.compile(f"(?=[{initials}{_CUT}])(?<!{_AS_TEXT})({spellings}|{_CUT})")
         self._escaped_quotes = re.compile(rf"\\ud800(?={spellings})|(?<=<)\\ud801(?=/?tool_response>)")
         if not self.encode("Hello"):
             raise LingEdgeError(f"{path} turns text into no tokens. Copy the tokenizer from the model's release.")

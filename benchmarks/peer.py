@@ -70,6 +70,8 @@ class Peer:
         from conversion.bailingmoe3 import BailingMoeV3Model
 
         class Converter(BailingMoeV3Model):
+            """This converter chooses the experts' type, and accepts a random checkpoint's tokenizer."""
+
             model_arch = BailingMoeV3Model.model_arch
 
             def get_vocab_base_pre(self, tokenizer: object) -> str:  # it knows real tokenizers by their hash

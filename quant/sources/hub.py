@@ -254,6 +254,8 @@ def _silent_bar(report: Callable[[int], None] | None = None) -> type[tqdm]:
     """A class for the client's progress bar that shows nothing, and tells `report` the bytes received so far."""
 
     class Bar(tqdm):
+        """This bar counts the bytes and draws nothing."""
+
         def __init__(self, *arguments: Any, initial: int = 0, **options: Any) -> None:
             super().__init__(disable=True)
             self._received = initial

@@ -11,10 +11,10 @@ from ling_edge.chat.files import PUBLISHED_CHAT_FILES, ChatFiles
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.experts import PAGE
-from ling_edge.format.integrity import damaged_files
 from ling_edge.format.manifest import MANIFEST, Coverage, Manifest
 from ling_edge.format.schemes import FP8
 from ling_edge.format.tensors import Stored, stored_files, stored_tensors
+from ling_edge.format.verification import find_differences
 from ling_edge.progress import Notify, Progress, no_notices, no_progress
 from ling_edge.quant.allocation.budget import PROBE_TOKENS, affordable_layers, choose_layers
 from ling_edge.quant.calibration.documents import Document
@@ -28,7 +28,6 @@ from ling_edge.quant.output.reuse import (
     find_fingerprint,
     renew_fingerprint,
     update_small_files,
-    weight_checksums,
 )
 from ling_edge.quant.output.small_files import SmallFiles
 from ling_edge.quant.output.writer import LazyTensor, write_safetensors
@@ -112,11 +111,11 @@ def _holds_conversion(out: Path, source: Source, recipe: Recipe) -> bool:
 
 def _bring_up_to_date(out: Path, source: Source, recipe: Recipe, notify: Notify, progress: Progress) -> Manifest:
     """Checks the weights of a finished conversion, and gives it the source's small files."""
-    checksums = weight_checksums(Manifest.read(out))
-    damage = next(damaged_files(out, checksums, progress), None)
-    if damage:
-        name, fault = damage
-        raise LingEdgeError(f"{out} holds this model, but {name} is {fault}. Delete it to quantize again.")
+    for file in find_differences(out, Manifest.read(out).checksums, progress, reread=True):
+        if not file.is_text:
+            raise LingEdgeError(
+                f"{out} holds this model, but {file.name} is {file.fault}. Delete it to quantize again."
+            )
     notify(f"{out} already holds this model.")
     renew_fingerprint(out, source, recipe)
     if changed := update_small_files(out, SmallFiles.fetch(source)):

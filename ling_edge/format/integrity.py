@@ -4,7 +4,7 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
@@ -143,16 +143,6 @@ def _remember(path: Path, stamp: Stamp, digest: str) -> None:
     with suppress(OSError):  # then the file is read again next time
         entry_path.parent.mkdir(parents=True, exist_ok=True)
         entry_path.write_text(_entry(stamp, digest), "ascii")
-
-
-def damaged_files(folder: Path, checksums: dict[str, str], progress: Progress) -> Iterator[tuple[str, str]]:
-    """Reads every file, and yields the name and the fault of each one whose bytes do not match its checksum."""
-    found = fresh_checksums([folder / name for name in checksums if (folder / name).is_file()], progress)
-    for name, expected in checksums.items():
-        if folder / name not in found:
-            yield name, "missing"
-        elif found[folder / name] != expected:
-            yield name, "damaged" if name.endswith(".safetensors") else "damaged or edited"
 
 
 def refuse_pointer(path: Path) -> None:

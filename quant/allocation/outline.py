@@ -18,6 +18,7 @@ def outline(name: str, experts: Scheme | None = None) -> tuple[str, Weights]:
     path = Path(name).expanduser()
     refuse_gguf(path)
     manifest = None
+    from_int4 = False  # a bare config has no tensors to go by, and the two kinds of int4 differ by 1% in size
     if path.is_file() or (path.suffix == ".json" and not path.exists()):
         label = path.name
         config = read_config(path)
@@ -28,10 +29,10 @@ def outline(name: str, experts: Scheme | None = None) -> tuple[str, Weights]:
         if source.converted:
             source.fetch_file(MANIFEST)
             manifest = Manifest.read(source.folder)
+        else:
+            from_int4 = source.lists_int4
     architecture = source_architecture(config)
     if manifest is None:
-        # A bare config has no tensors to go by, and a wrong guess changes the sizes only slightly.
-        from_int4 = "compressed-tensors" in str(config.get("quantization_config"))
         recipe = Recipe(experts or INT4, from_int4=from_int4)
         return label, Weights(architecture, recipe.schemes(architecture))
     if experts:

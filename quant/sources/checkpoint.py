@@ -3,6 +3,7 @@
 How a tensor is encoded is told from its dtype and its siblings. The releases' own exclusion lists are ambiguous.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,6 +58,14 @@ def already_converted(name: Path | str) -> LingEdgeError:
     return LingEdgeError(f"{name} is already a ling-edge model. Give the checkpoint that it was made from.")
 
 
+def release_of(tensors: Collection[str]) -> str:
+    """Tells from the names of a checkpoint's tensors whether it is the int4, the fp8 or the bf16 release."""
+    for release, suffix in (("int4", ".weight_packed"), ("fp8", ".weight_scale_inv")):
+        if any(name.endswith(suffix) for name in tensors):
+            return release
+    return "bf16"
+
+
 class Checkpoint:
     """Reads a release's weights by name, and checks them against the release's config."""
 
@@ -80,7 +89,7 @@ class Checkpoint:
         if not self.streams_shards:
             for name in self.shapes:
                 self._scheme(name)
-        self.release = self._release()
+        self.release = release_of(self._shards.files)
 
     def codes(self, name: str, scheme: Scheme) -> Codes | None:
         """Returns the release's own codes and scales, if it holds this matrix in `scheme`."""
@@ -105,14 +114,6 @@ class Checkpoint:
         if scheme and (codes := self.codes(name, scheme)):
             return dequantize(*codes)
         return self._read_finite(self._spelling(name)).view(self.shapes[name])
-
-    def _release(self) -> str:
-        if self._has_siblings("_packed"):
-            return "int4"
-        return "fp8" if self._has_siblings("_scale_inv") else "bf16"
-
-    def _has_siblings(self, suffix: str) -> bool:
-        return any(name + suffix in self._shards.files for name in self.shapes)
 
     def _scheme(self, name: str) -> Scheme | None:
         if name not in self._schemes:

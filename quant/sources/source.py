@@ -18,7 +18,7 @@ from ling_edge.format.integrity import remembered_checksums
 from ling_edge.format.manifest import MANIFEST
 from ling_edge.format.verification import TOOL_TEMPLATE
 from ling_edge.progress import Notify, Progress, no_progress
-from ling_edge.quant.sources.checkpoint import already_converted, read_config, source_architecture
+from ling_edge.quant.sources.checkpoint import already_converted, read_config, release_of, source_architecture
 from ling_edge.quant.sources.gguf import refuse_gguf
 from ling_edge.quant.sources.shards import INDEX, SINGLE_FILE, check_shard, listed_tensors
 
@@ -52,7 +52,7 @@ class Source(ABC):
     @property
     def lists_int4(self) -> bool:
         """Whether its index names packed int4 tensors, which is known before any shard is downloaded."""
-        return any(tensor.endswith(".weight_packed") for tensor in self._tensor_files())
+        return release_of(self._tensor_files()) == "int4"
 
     @property
     def identity(self) -> str:

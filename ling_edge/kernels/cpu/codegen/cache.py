@@ -25,14 +25,14 @@ def compile_cached(function: Any, body: Callable[..., Any], compiler: Callable[.
     """Returns `compiler(cache=...)(function)`. The cached files are named after `body`, which does the work."""
     source = Path(inspect.getfile(body)).read_bytes()
     function.__qualname__ = f"{body.__name__}_{zlib.crc32(source, _DIGEST):x}"
+    pattern = f"*.{function.__qualname__}-*.nb[ci]"  # Numba's index, and the code for each processor
     try:
         folder = Path(njit(cache=True)(function).stats.cache_path)
-    except RuntimeError:  # no folder can be written, as in some containers
+        if not all(map(is_intact, folder.glob(pattern))):
+            for path in folder.glob(pattern):
+                path.unlink(missing_ok=True)
+    except (RuntimeError, PermissionError):  # no folder can be written, or the files are another user's
         return compiler(cache=False)(function)
-    pattern = f"*.{function.__qualname__}-*.nb[ci]"  # Numba's index, and the code for each processor
-    if not all(map(is_intact, folder.glob(pattern))):
-        for path in folder.glob(pattern):
-            path.unlink(missing_ok=True)
     compiled = compiler(cache=True)(function)
     for path in folder.glob(pattern):
         if not is_intact(path):

@@ -27,8 +27,9 @@ class CpuTimes(NamedTuple):
 def read_cpu_times() -> CpuTimes:
     process = psutil.Process()
     processors = psutil.cpu_times(percpu=True)
-    if hasattr(process, "cpu_affinity"):  # macOS has none
-        allowed = set(process.cpu_affinity())
+    allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None  # macOS has none
+    # The list leaves out processors that are offline or hidden by a container, so their numbers may not be its places.
+    if allowed and len(allowed) < len(processors):
         processors = [times for number, times in enumerate(processors) if number in allowed]
 
     def total(*fields: str) -> float:

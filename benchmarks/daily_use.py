@@ -148,7 +148,7 @@ def _events(response: httpx.Response) -> Iterator[dict[str, Any]]:
 
 
 def http(folder: Path) -> None:
-    engine = ling_edge.load(folder, "cpu", speculation=False).engine
+    engine = ling_edge.load(folder, "cpu", drafts=False).engine
     speeds = []
     with _server(folder) as (client, _):
         for seed in range(21):

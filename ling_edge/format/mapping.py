@@ -21,6 +21,7 @@ class _MappedFile:
     """One mapped file. It is followed by its descriptor, since its path may come to name another file or none."""
 
     def __init__(self, path: Path, checksum: str | None) -> None:
+        self.name = path.name
         self._path = path.absolute()
         self._checksum = checksum
         self._descriptor = os.open(path, os.O_RDONLY)
@@ -95,6 +96,11 @@ class MappedFiles:
             raise DamagedModel(self._fault)
         now = time.perf_counter()
         self._due = now + min(_PAUSE_OVER_COST * (now - started), _LONGEST_PAUSE)
+
+    def release_all_but(self, name: str) -> None:
+        """Checks the other files a last time, and lets them be unmapped once their tensors are gone."""
+        self.check()
+        self._files = [file for file in self._files if file.name == name]
 
     def check_if_due(self) -> None:
         """Does `check` at least once a second. It is cheap enough to call for every token."""

@@ -174,6 +174,7 @@ def _run(subject: _Subject, reference_run: ReferenceRun, notify: Notify, progres
     head = model.head
     norm = model.norm
     files = folder.files
+    files.release_all_but("ends.safetensors")
     del model, folder
     release_gpu_memory()
     scores = reference_run.score(subject.name, trace, lambda x: backend.linear(x.to(backend.device), head, norm=norm))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from transformers import BailingHybridForCausalLM
@@ -210,3 +211,17 @@ def test_a_model_that_is_overwritten_while_it_is_measured_gets_no_figures(quanti
         accuracy.evaluate(
             [folder], source, HELD_OUT, max_tokens=50, noise_floor=False, device="cpu", progress=overwrite
         )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="lists the process's mapped files")
+def test_the_layers_are_unmapped_before_the_heads_are_compared(quantized, tmp_path):
+    folder = shutil.copytree(quantized("miniature"), tmp_path / "model")
+    mapped = set()
+
+    def look(stage, done, total):
+        if stage == "Comparing the predictions":
+            mapped.update(Path(region.path) for region in psutil.Process().memory_maps())
+
+    source = locate(ling_edge.MINIATURE)
+    accuracy.evaluate([folder], source, HELD_OUT, max_tokens=50, noise_floor=False, device="cpu", progress=look)
+    assert [path.name for path in mapped if path.parent == folder] == ["ends.safetensors"]

@@ -123,8 +123,11 @@ def test_quick_turns_fill_no_more_than_two_spare_states(monkeypatch):
     """Each refill comes while the first is still faulting its pages in."""
     spares = Spares(8)
     fills = []
+    full = np.full
 
-    def slowly(*given):
+    def slowly(size, *given):
+        if size != 8:  # an earlier test's engine can refill at any time, from its thread or when it is collected
+            return full(size, *given)
         fills.append(given)
         if len(fills) == 1:
             for _ in range(5):

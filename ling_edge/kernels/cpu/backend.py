@@ -156,7 +156,7 @@ class CpuBackend:
         out = program.empty(*x.shape)
         gate_up = Stack.of(mlp.gate_up)
         down = Stack.of(mlp.down)
-        paths = [self._swiglu(x, norm, gate_up, down, mlp.limit, self._jobs(len(x)), out, residual=x)]
+        paths = [self._swiglu(x, norm, gate_up, down, mlp.limit, jobs_in_turn(self._program, len(x)), out, residual=x)]
         if routes:
             bank = routes.bank
             routed = program.empty(routes.experts.numel(), x.shape[1])
@@ -195,7 +195,7 @@ class CpuBackend:
         token_blocks = -(-tokens // attention.TASK_TOKENS)
         splits = THREADS if tokens <= DECODE_TOKENS else -(-4 * THREADS // token_blocks)
         program = self._program
-        jobs = self._jobs(rows, heads)
+        jobs = jobs_in_turn(self._program, rows, heads)
         plain = program.empty(rows, HEAD)
         absorbed = program.empty(rows + attention.HEAD_LANES, CACHE_WIDTH)[:rows]  # a tile may read past the end
         split = attention.split_queries(tokens, query, cache.rotations, cache.position, plain, absorbed)
@@ -212,13 +212,6 @@ class CpuBackend:
         program.stage(jobs.multiply(Stack.of(weights.value_up, heads), mixed, out))
         return out.view(tokens, -1)
 
-    def _jobs(self, rows: int, matrices: int = 1) -> Jobs:
-        """Returns jobs in which the rows take the matrices in turn."""
-        jobs = jobs_in_turn(rows, matrices)
-        self._program.hold(jobs.table)
-        self._program.hold(jobs.order)
-        return jobs
-
     def _operand(self, rows: int, stack: Stack) -> tuple[int, Tensor]:
         form = operand.form_for(stack.scheme)
         return form, self._program.empty(rows, operand.row_words(stack.columns, form))
@@ -226,7 +219,7 @@ class CpuBackend:
     def _linear(self, x: Tensor, parts: list[Matrix], norm: Norm | None, residual: Tensor | None = None) -> Tensor:
         """Stages the products with all `parts`, side by side. The last part's rows come with their padding."""
         stacks = list(map(Stack.of, parts))
-        jobs = self._jobs(len(x))
+        jobs = jobs_in_turn(self._program, len(x))
         start = 0
         out = self._program.empty(len(x), sum(stack.rows for stack in stacks))
         prepared = []

@@ -76,9 +76,17 @@ def jobs_by_route(program: Program, routes: Routes) -> Jobs:
     return _arranged(program, routes.experts.numel(), len(routes.bank.slots), routes.experts, routes.bank.slots)
 
 
-@functools.lru_cache(maxsize=32)
-def jobs_in_turn(rows: int, matrices: int) -> Jobs:
+def jobs_in_turn(program: Program, rows: int, matrices: int = 1) -> Jobs:
     """Returns finished jobs in which row i goes through matrix i % `matrices`."""
+    jobs = _cached_jobs_in_turn(rows, matrices)
+    # The cache may drop them while the program's steps still point at them.
+    program.hold(jobs.table)
+    program.hold(jobs.order)
+    return jobs
+
+
+@functools.lru_cache(maxsize=32)
+def _cached_jobs_in_turn(rows: int, matrices: int) -> Jobs:
     program = Program()
     jobs = _arranged(program, rows, matrices, None, None)
     program.stage(*jobs.steps)

@@ -85,9 +85,7 @@ class Shortlist:
         logits = program.empty(tokens, blocks * TILE_ROWS)
 
         # The coarse product has one job, or none while the shortlist stands aside.
-        whole = jobs_in_turn(tokens, 1)._replace(total=program.empty(1, dtype=torch.int64))
-        program.hold(whole.table)
-        program.hold(whole.order)
+        whole = jobs_in_turn(program, tokens)._replace(total=program.empty(1, dtype=torch.int64))
         program.stage(operand.normalize(tokens, x, *norm, operand.INTEGERS, inputs), _decide(1, ledger, whole.total))
         program.stage(whole.multiply(Stack.of(coarse.matrix), inputs, logits))
 

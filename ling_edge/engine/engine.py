@@ -63,6 +63,7 @@ class Extras(NamedTuple):
     on_logits: LogitsCallback | None = None
     prompt_logits: bool = False  # `on_logits` gets the prompt's too, so none of the prompt can be reused
     inexact: bool = False  # even with a seed: see `Engine.keep_exact`
+    cache_salt: str = ""  # only generations with the same salt reuse each other's states
 
 
 _PLAIN = Extras()

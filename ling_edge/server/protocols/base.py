@@ -15,6 +15,7 @@ from ling_edge.chat.model import Model
 from ling_edge.engine.engine import Usage
 from ling_edge.engine.sampling import OPTION_TYPES, Options
 from ling_edge.errors import LingEdgeError
+from ling_edge.server.defaults import RequestDefaults
 from ling_edge.server.refusal import Refusal
 
 Json = dict[str, Any]
@@ -143,13 +144,17 @@ class Adapter(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: Model, name: str, body: bytes, check: Callable[[], object]) -> None:
+    needs_model: ClassVar[bool] = True
+
+    def __init__(
+        self, model: Model, name: str, body: bytes, check: Callable[[], object], defaults: RequestDefaults | None = None
+    ) -> None:
         """`check` is called as the model runs, and raises to stop it."""
         self.request = self.request_class.from_body(body)
         self.streams = self.request.stream
         self._model = model
         self._check = check
-        self._usages: list[Usage] = []  # one for each choice that has started
+        self.usages: list[Usage] = []  # one for each choice that has started
         self._heading = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
         model.checked_sampling(self.request.options(0))
         self._prepare()
@@ -168,6 +173,18 @@ class Adapter(ABC):
     def output(self) -> Iterator[bytes]:
         """Yields the answer, already encoded, which takes a small part of the memory that its objects would."""
         return self._events() if self.streams else self._whole()
+
+    @classmethod
+    def error_body(cls, refusal: Refusal) -> Json:
+        return refusal.body
+
+    def opening_events(self) -> bytes:
+        """Returns what precedes the output of a stream."""
+        return b""
+
+    def keep_alive(self) -> bytes:
+        """Returns an event that adds nothing to a stream."""
+        return b": working\n\n"
 
     def closing_events(self, refusal: Refusal | None) -> bytes:
         """Returns what follows the output of a stream."""
@@ -191,9 +208,9 @@ class Adapter(ABC):
         yield b'],"usage":' + _compact(self._usage()) + b"}"
 
     def _usage(self) -> Json:
-        prompts = self._usages[:: self.request.n]
+        prompts = self.usages[:: self.request.n]
         read = sum(each.prompt_tokens for each in prompts)
-        written = sum(each.new_tokens for each in self._usages)
+        written = sum(each.new_tokens for each in self.usages)
         return {
             "prompt_tokens": read,
             "completion_tokens": written,

@@ -111,7 +111,7 @@ class ChatCompletions(Adapter):
             hooks = Hooks(self._check, scores.on_logits)
         stream = self._model.start(self._prompt, request.options(number), hooks)
         reply = stream.reply
-        self._usages.append(reply.usage)
+        self.usages.append(reply.usage)
 
         def piece(**delta: Any) -> Json:
             answering = bool(delta.get("content"))

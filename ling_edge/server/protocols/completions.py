@@ -83,7 +83,7 @@ class Completions(Adapter):
             hooks = Hooks(self._check, scores.on_logits, prompt_logits=makes_echo)
         stream = self._model.start(prompt, request.options(number), hooks)
         usage = stream.reply.usage
-        self._usages.append(usage)
+        self.usages.append(usage)
 
         def piece(text: str, most_tokens: int | None = None) -> Json:
             return {"text": text, "logprobs": scores.take_for_completion(most_tokens) if scores else None}

@@ -1,5 +1,6 @@
 """A loaded model as programs see it."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ling_edge.chat import calls
+from ling_edge.chat.events import Arguments, CallEnd, CallStart, Event, Finish, Reasoning, Text
 from ling_edge.chat.files import ChatFiles
 from ling_edge.chat.lark import ReplyForm
 from ling_edge.chat.messages import functions
 from ling_edge.chat.reply import Delta, Reply, ReplyReader, read_plain, stop_strings
+from ling_edge.chat.settings import ChatSettings
 from ling_edge.chat.template import Message, Tool
 from ling_edge.engine.decoder import LogitsCallback
 from ling_edge.engine.engine import Engine, Extras
@@ -44,6 +47,7 @@ class Prompt(NamedTuple):
     read: Callable[[Reply, Iterator[str]], Iterator[Delta]]  # parses the text of a reply
     guide: "GrammarGuide | None" = None  # each reply takes a copy
     banned_token: int | None = None
+    cache_salt: str = ""
 
 
 class ReplyStream:
@@ -55,6 +59,18 @@ class ReplyStream:
 
     def __iter__(self) -> Iterator[Delta]:
         return self._deltas
+
+    def events(self) -> Iterator[Event]:
+        for kind, text in self._deltas:
+            yield Reasoning(text) if kind == "reasoning" else Text(text)
+        for call in self.reply.tool_calls:
+            yield CallStart(call["function"]["name"])
+            yield Arguments(json.dumps(call["function"]["arguments"], ensure_ascii=False))
+            yield CallEnd()
+        if self.reply.usage.finish == "length":
+            yield Finish("length")
+        else:
+            yield Finish("tool_calls" if self.reply.tool_calls else "stop")
 
 
 class Model:
@@ -110,7 +126,8 @@ class Model:
         **options: Unpack[Options],
     ) -> ReplyStream:
         """Answers a conversation, or a single user message, piece by piece."""
-        prompt = self.chat_prompt(messages, think, tools, tool_choice, parallel_tool_calls, schema, stop)
+        settings = ChatSettings(think, None, tools, tool_choice, parallel_tool_calls, schema, stop)
+        prompt = self.chat_prompt(messages, settings)
         return self.start(prompt, options, hooks, progress)
 
     def chat(self, messages: str | Sequence[Message], **settings: Any) -> Reply:
@@ -120,38 +137,32 @@ class Model:
             pass
         return stream.reply
 
-    def text_prompt(self, text: str | Sequence[int], stop: str | Sequence[str]) -> Prompt:
+    def text_prompt(self, text: str | Sequence[int], stop: str | Sequence[str], cache_salt: str = "") -> Prompt:
         """Prepares raw text or token ids for `start`."""
         stops = stop_strings(stop)
         tokens = self.encode(text) if isinstance(text, str) else text
-        return Prompt(self.engine.checked(tokens, room=1), lambda reply, pieces: read_plain(reply, pieces, stops))
+        tokens = self.engine.checked(tokens, room=1)
+        return Prompt(tokens, lambda reply, pieces: read_plain(reply, pieces, stops), cache_salt=cache_salt)
 
-    def chat_prompt(
-        self,
-        messages: str | Sequence[Message],
-        think: bool,
-        tools: Sequence[Tool],
-        tool_choice: str | Mapping[str, Any],
-        parallel_tool_calls: bool,
-        schema: Mapping[str, Any] | None,
-        stop: str | Sequence[str],
-    ) -> Prompt:
+    def chat_prompt(self, messages: str | Sequence[Message], settings: ChatSettings) -> Prompt:
         """Prepares a conversation for `start`."""
-        stops = stop_strings(stop)
+        think, tools, tool_choice, schema = settings.think, settings.tools, settings.tool_choice, settings.schema
+        stops = stop_strings(settings.stop)
         tokens = self.engine.checked(self.files.encode_conversation(messages, tools, think), room=1)
         offered, must_call = _offered(tools, tool_choice)
         names_a_function = not isinstance(tool_choice, str) and "function" in tool_choice
-        one_call = names_a_function or not parallel_tool_calls
+        one_call = names_a_function or not settings.parallel_tool_calls
         callable_tools = tools if offered else ()
 
         def read(reply: Reply, pieces: Iterator[str]) -> Iterator[Delta]:
             return ReplyReader(reply, think, callable_tools, stops, one_call).read(pieces)
 
         if schema is not None or must_call or any(function.get("strict") for function in offered):
-            return Prompt(tokens, read, guide=self.grammars.guide(ReplyForm(think, schema, offered, must_call)))
+            guide = self.grammars.guide(ReplyForm(think, schema, offered, must_call))
+            return Prompt(tokens, read, guide, cache_salt=settings.cache_salt)
         if tools and not offered:  # the tools stay in the prompt, so that earlier turns can be reused
-            return Prompt(tokens, read, banned_token=self.encode(calls.OPEN)[0])
-        return Prompt(tokens, read)
+            return Prompt(tokens, read, banned_token=self.encode(calls.OPEN)[0], cache_salt=settings.cache_salt)
+        return Prompt(tokens, read, cache_salt=settings.cache_salt)
 
     def checked_sampling(self, options: Options) -> Sampling:
         """Returns the checkpoint's sampling settings, updated by the options."""
@@ -168,6 +179,7 @@ class Model:
             sampling = sampling.updated(logit_bias={**sampling.logit_bias, prompt.banned_token: -100})
         guide = prompt.guide.copy() if prompt.guide else None
         extras = Extras(self.files.boundaries(prompt.tokens), guide, hooks.on_logits, hooks.prompt_logits)
+        extras = extras._replace(cache_salt=prompt.cache_salt)
         reply = Reply()
 
         def report(stage: str, done: int, total: int) -> None:

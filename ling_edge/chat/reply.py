@@ -33,6 +33,7 @@ class Reply:
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
+    reasoning_tokens: int = 0
 
     def __str__(self) -> str:
         return self.content

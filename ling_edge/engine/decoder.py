@@ -77,7 +77,7 @@ class Decoder:
         while len(self.text) < end:
             self.settle()
             draft = self._propose(end)
-            if self.runs_ahead and not (draft.size or on_logits or self._sampler.steered):
+            if self.runs_ahead and not (draft.size or on_logits or self._sampler.steered or self._sampler.guided):
                 yield from self._ahead(end)
             else:
                 yield from self._verify(draft, on_logits)
@@ -141,6 +141,8 @@ class Decoder:
             self.cached_length = start + row + 1
             yield token
             if row == draft.size or token != guesses[row]:
+                break
+            if scored.drawn and self._sampler.steered:  # a grammar has begun, and the other rows were drawn without it
                 break
             self.accepted += 1
         if self.drafter:

@@ -193,7 +193,7 @@ class Engine:
         if self._ram:
             self.prefiller.prefix_cache.limit_growth(self._ram.spare_bytes(len(prompt)))
         reusable = prompt[:0] if extras.prompt_logits else prompt
-        usage.cached_tokens = self.prefiller.resume(reusable)
+        usage.cached_tokens = self.prefiller.resume(reusable, extras.cache_salt)
         on_logits = extras.on_logits if extras.prompt_logits else None
         hidden_states = self.prefiller.read(prompt, usage.cached_tokens, extras.boundaries, between_chunks, on_logits)
         self.sampler.prepare(sampling, self.decoder.text, limit, extras.guide)
@@ -267,9 +267,10 @@ class Engine:
         if len(ids) + room > self.context:
             longest = architecture.longest_context
             remedy = f", or raise --context, up to {longest:,}" if self.context < longest else ""
-            raise ContextFull(
-                f"The prompt has {len(ids):,} tokens, and the model's context holds {self.context:,}, "
-                f"the reply included. Shorten the prompt{remedy}."
+            raise ContextFull(  # agents look for these very words and numbers, and then shorten their history
+                f"The prompt is too long: {len(ids)} tokens > {self.context - room} maximum. "
+                f"This model's maximum context length is {self.context} tokens, the reply included. "
+                f"Shorten the prompt{remedy}."
             )
         if min(ids) < 0 or max(ids) >= architecture.vocabulary:
             raise LingEdgeError(f"Token ids must lie between 0 and {architecture.vocabulary - 1}.")
@@ -279,8 +280,8 @@ class Engine:
     def _require_ram(self, length: int, working: bool = False) -> None:
         if self._ram and not self._ram.allows(length, working):
             raise ContextFull(
-                f"The prompt has {length:,} tokens, and the free RAM holds about {self._ram.longest(working):,}. "
-                "Shorten the prompt, or close other programs."
+                f"The prompt is too long: it has {length:,} tokens, and the free RAM holds about "
+                f"{self._ram.longest(working):,}. Shorten the prompt, or close other programs."
             )
 
     def _may_go_on(self, length: int) -> bool:

@@ -34,21 +34,23 @@ class Prefiller:
         self.prefix_cache.clear()
         self._decoder.cached_length = None
 
-    def resume(self, tokens: Tokens) -> int:
+    def resume(self, tokens: Tokens, salt: str) -> int:
         """Makes the state hold as long a start of `tokens` as it can without a pass, and returns that length."""
         decoder = self._decoder
         prefix_cache = self.prefix_cache
         live = np.array(decoder.text[: decoder.cached_length or 0], np.int32)
-        found = prefix_cache.longest(tokens)
+        found = prefix_cache.longest(tokens, salt)
         found_length = len(found.tokens) if found else 0
         goes_on = decoder.cached_length is not None and found_length <= len(live) < len(tokens)
-        if goes_on and begins_with(tokens, live):
+        if goes_on and salt == prefix_cache.salt and begins_with(tokens, live):
             return len(live)
         # Where only the last reply differs, it was replaced. Otherwise this is another conversation, which may return.
-        if found is not prefix_cache.tip and len(live) >= prefix_cache.tip_length + prefix_cache.spacing.least_gap:
+        is_another = found is not prefix_cache.tip or salt != prefix_cache.salt
+        if is_another and len(live) >= prefix_cache.tip_length + prefix_cache.spacing.least_gap:
             prefix_cache.add(live, self._copy(self._state.recurrent_state))
         decoder.cached_length = None
         prefix_cache.restore(found)
+        prefix_cache.salt = salt
         return prefix_cache.tip_length
 
     def read(

@@ -32,6 +32,7 @@ class Snapshot:
     """The state of the model after some tokens. It is a node of the prefix cache's tree."""
 
     tokens: Tokens
+    salt: str
     parent: "Snapshot | None"
     recurrent_state: Tensor | None  # None once it is only there for its children's latents
     used: int  # when it was last used, by the cache's clock
@@ -73,18 +74,19 @@ class PrefixCache:
         self._token_bytes = sum(cache.entries[0].nbytes for cache in state.caches.values())
         self._all: list[Snapshot] = []  # parents first
         self.tip: Snapshot | None = None  # the longest that the live sequence begins with
+        self.salt = ""  # the live sequence's
 
     @property
     def tip_length(self) -> int:
         return len(self.tip.tokens) if self.tip else 0
 
-    def longest(self, tokens: Tokens) -> Snapshot | None:
-        found = (each for each in self._all if each.can_start(tokens))
+    def longest(self, tokens: Tokens, salt: str) -> Snapshot | None:
+        found = (each for each in self._all if each.salt == salt and each.can_start(tokens))
         return max(found, key=lambda each: len(each.tokens), default=None)
 
     def add(self, tokens: Tokens, recurrent_state: Tensor, hidden_states: Tensor | None = None) -> None:
         """Adds a start of the live sequence, beyond the tip. The recurrent state is on the host, and is not copied."""
-        added = Snapshot(tokens.copy(), self.tip, recurrent_state, next(self._clock), hidden_states)
+        added = Snapshot(tokens.copy(), self.salt, self.tip, recurrent_state, next(self._clock), hidden_states)
         self._all = [*self._all, added]
         self.tip = added
 

@@ -100,8 +100,8 @@ def _moderate(factor: float) -> float:
 class Guide(Protocol):
     """A guide holds a reply to a grammar, by forbidding the tokens that would leave it."""
 
-    def forbidden(self) -> Tensor:
-        """Returns bool [vocabulary], on the host."""
+    def forbidden(self) -> Tensor | None:
+        """Returns bool [vocabulary] on the host, or None if any token will do. A mask never changes once returned."""
 
     def accept(self, token: int) -> None:
         """Moves past a token that was drawn."""
@@ -133,7 +133,8 @@ class Sampler:
         uniforms = np.random.default_rng(settings.seed).random(count)
         self.buffers.uniforms[len(prompt) : len(prompt) + count] = torch.from_numpy(uniforms)
         self.reshapes = settings.repetition_penalty != 1 or settings.min_p > 0  # whether a bias is not enough
-        self.steered = bool(guide or settings.presence_penalty or settings.frequency_penalty or self.reshapes)
+        self._penalizes = bool(settings.presence_penalty or settings.frequency_penalty)
+        self._forbidden = guide.forbidden() if guide else None
         if self.reshapes:
             self._seen = torch.zeros_like(self.bias, dtype=torch.bool)
             self._seen[list(prompt)] = True
@@ -142,6 +143,15 @@ class Sampler:
         self._unmasked = self.bias.clone()
         self._unmasked[biased_tokens] += self.bias.new_tensor(biases)
         self._mask()
+
+    @property
+    def steered(self) -> bool:
+        """Whether the next token may change how the one after it is drawn."""
+        return self._penalizes or self.reshapes or self._forbidden is not None
+
+    @property
+    def guided(self) -> bool:
+        return self._guide is not None
 
     def reshaped(self, logits: Tensor) -> Tensor:
         """Returns the logits after the repetition penalty and min-p."""
@@ -161,16 +171,18 @@ class Sampler:
         """Updates the penalties and the grammar's mask for a token that was drawn."""
         if self.reshapes:
             self._seen[token] = True
-        if not self.steered:
-            return
-        penalty = self._settings.frequency_penalty
-        if token not in self._drawn:
-            penalty += self._settings.presence_penalty
-        self._unmasked[token] -= float(penalty)
-        self._drawn.add(token)
+        if self._penalizes:
+            penalty = self._settings.frequency_penalty
+            if token not in self._drawn:
+                penalty += self._settings.presence_penalty
+            self._unmasked[token] -= float(penalty)
+            self._drawn.add(token)
+        forbidden_before = self._forbidden
         if self._guide:
             self._guide.accept(token)
-        self._mask()
+            self._forbidden = self._guide.forbidden()
+        if self._penalizes or self._forbidden is not forbidden_before:
+            self._mask()
 
     def _fill_settings(self) -> None:
         settings = self._settings
@@ -189,7 +201,7 @@ class Sampler:
     def _mask(self) -> None:
         bias = self.buffers.bias
         bias.copy_(self._unmasked)
-        if self._guide:
-            bias.masked_fill_(self._guide.forbidden().to(bias.device), -torch.inf)
+        if self._forbidden is not None:
+            bias.masked_fill_(self._forbidden.to(bias.device), -torch.inf)
             if bias.max() == -torch.inf:  # the draw would take this for a fault of the model
                 raise LingEdgeError("The schema allows no token at this point of the reply. Simplify it.")

@@ -140,3 +140,12 @@ def test_quick_turns_fill_no_more_than_two_spare_states(monkeypatch):
     assert len(fills) == 2 and [len(spares.take()) for _ in range(3)] == [8] * 3
     spares.refill()
     assert len(fills) == 4
+
+
+def test_only_a_generation_with_the_same_salt_reuses_a_prompt(miniature):
+    def reused(salt):
+        usage = Usage()
+        list(miniature.engine.generate(range(40), Sampling(0, max_tokens=2), (), usage, extras=Extras(cache_salt=salt)))
+        return usage.cached_tokens
+
+    assert [reused(salt) for salt in ("a", "b", "", "a", "b")] == [0, 0, 0, 40, 40]

@@ -1,5 +1,6 @@
 """The server's HTTP routes."""
 
+import pkgutil
 import time
 
 from fastapi import FastAPI, Request
@@ -8,7 +9,9 @@ from starlette.exceptions import HTTPException
 
 from ling_edge.chat.model import Model
 from ling_edge.server.access import check_access
+from ling_edge.server.defaults import RequestDefaults
 from ling_edge.server.exchange import Exchange, Intake, error_response
+from ling_edge.server.page.routes import add_page
 from ling_edge.server.protocols.chat_completions import ChatCompletions
 from ling_edge.server.protocols.completions import Completions
 from ling_edge.server.queue import Queue
@@ -16,9 +19,12 @@ from ling_edge.server.refusal import Refusal
 from ling_edge.server.worker import Worker
 
 
-def make_app(model: Model, name: str, key: str | None, queue: Queue, worker: Worker) -> FastAPI:
+def make_app(
+    model: Model, name: str, key: str | None, queue: Queue, worker: Worker, defaults: RequestDefaults
+) -> FastAPI:
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None)
-    intake = Intake(model, name, queue, worker)
+    intake = Intake(model, name, queue, worker, defaults)
+    add_page(app)
     card = {
         "id": name,
         "object": "model",
@@ -36,6 +42,21 @@ def make_app(model: Model, name: str, key: str | None, queue: Queue, worker: Wor
     async def complete(request: Request) -> Response:
         check_access(request.headers, key)
         return Exchange(intake, Completions)
+
+    @app.post("/v1/messages")
+    async def messages(request: Request) -> Response:
+        check_access(request.headers, key)
+        return Exchange(intake, pkgutil.resolve_name("ling_edge.server.protocols.messages:Messages"))
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        check_access(request.headers, key)
+        return Exchange(intake, pkgutil.resolve_name("ling_edge.server.protocols.messages:CountTokens"))
+
+    @app.post("/v1/responses")
+    async def responses(request: Request) -> Response:
+        check_access(request.headers, key)
+        return Exchange(intake, pkgutil.resolve_name("ling_edge.server.protocols.responses:Responses"))
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:

@@ -1,7 +1,6 @@
 """Takes one request from its body, through its checks and the worker, to the last byte of its answer."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import nullcontext
 
 from starlette.concurrency import run_in_threadpool
@@ -10,6 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from ling_edge.chat.model import Model
+from ling_edge.server.defaults import RequestDefaults
 from ling_edge.server.protocols.base import Adapter
 from ling_edge.server.queue import Job, Queue
 from ling_edge.server.refusal import Refusal
@@ -18,7 +18,6 @@ from ling_edge.server.worker import Worker, refusal_for
 _BODY_BYTES = 1 << 20
 _BYTES_PER_TOKEN = 16
 _SMALL_BODY_BYTES = 1 << 18
-_KEEP_ALIVE_SECONDS = 10  # a long prompt or tool call sends nothing else, and proxies give up
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -33,7 +32,8 @@ def error_response(refusal: Refusal) -> Response:
 class Intake:
     """The intake reads and checks requests beside the running one, and hands those that pass to the worker."""
 
-    def __init__(self, model: Model, name: str, queue: Queue, worker: Worker) -> None:
+    def __init__(self, model: Model, name: str, queue: Queue, worker: Worker, defaults: RequestDefaults) -> None:
+        self._defaults = defaults
         self.queue = queue
         self._model = model
         self._name = name
@@ -49,8 +49,13 @@ class Intake:
         job.body.clear()
         turn = self._large_checks if len(body) > _SMALL_BODY_BYTES else nullcontext()
         async with turn:
-            adapter = await run_in_threadpool(protocol, self._model, self._name, body, job.check)
+            adapter = await run_in_threadpool(protocol, self._model, self._name, body, job.check, self._defaults)
+        if not protocol.needs_model:
+            job.unsent += b"".join(adapter.output())
+            job.end()
         if not job.ended:
+            if adapter.streams:
+                job.unsent += adapter.opening_events()
             job.work = adapter.output()
             self._worker.submit(job)
         return adapter
@@ -86,11 +91,13 @@ class Exchange(Response):
             try:
                 await job.wait_until(lambda: self._adapter)
                 if self._adapter and self._adapter.streams:
-                    await _send_stream(job, self._adapter.closing_events, send)
+                    await _send_stream(job, self._adapter, self._intake.queue.limits.keep_alive_seconds, send)
                     return
                 await job.wait_until(lambda: job.ended)
                 if job.refusal:
-                    await error_response(job.refusal)(scope, receive, send)
+                    await JSONResponse(self._protocol.error_body(job.refusal), job.refusal.status, job.refusal.headers)(
+                        scope, receive, send
+                    )
                 else:
                     await _send_whole(job, send)
             finally:
@@ -117,18 +124,18 @@ async def _send_whole(job: Job, send: Send) -> None:
         await _send_block(b"", send, last=True)
 
 
-async def _send_stream(job: Job, closing_events: Callable[[Refusal | None], bytes], send: Send) -> None:
+async def _send_stream(job: Job, adapter: Adapter, keep_alive_seconds: float, send: Send) -> None:
     await _send_headers(_STREAM_HEADERS, send)
     while job.unsent or not job.ended:
         try:
-            async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+            async with asyncio.timeout(keep_alive_seconds):
                 await job.wait_until(lambda: job.unsent)
         except TimeoutError:
-            await _send_block(b": working\n\n", send)
+            await _send_block(adapter.keep_alive(), send)
         else:
             await _send_block(job.take(), send)
     if not job.dropped:
-        await _send_block(closing_events(job.refusal), send, last=True)
+        await _send_block(adapter.closing_events(job.refusal), send, last=True)
 
 
 async def _send_headers(headers: dict[str, str], send: Send) -> None:

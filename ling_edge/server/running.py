@@ -12,11 +12,13 @@ from ling_edge.errors import LingEdgeError
 from ling_edge.server.access import is_loopback
 from ling_edge.server.app import make_app
 from ling_edge.server.connection import SHUTDOWN_SECONDS, connection_class
+from ling_edge.server.defaults import RequestDefaults
 from ling_edge.server.limits import ServerLimits
 from ling_edge.server.queue import Queue
 from ling_edge.server.worker import Worker
 
 _USUAL_LIMITS = ServerLimits()
+_NO_DEFAULTS = RequestDefaults()
 
 
 class _Server(uvicorn.Server):
@@ -48,13 +50,18 @@ def listen(host: str, port: int, key: str | None) -> socket.socket:
 
 @contextmanager
 def serving(
-    model: Model, name: str, listener: socket.socket, key: str | None, limits: ServerLimits = _USUAL_LIMITS
+    model: Model,
+    name: str,
+    listener: socket.socket,
+    key: str | None,
+    limits: ServerLimits = _USUAL_LIMITS,
+    defaults: RequestDefaults = _NO_DEFAULTS,
 ) -> Iterator[Worker]:
     """Takes in requests, which are answered while the caller runs the worker. On exit, open ones get an error."""
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each small write waits for the last one's ack
     queue = Queue(limits)
     worker = Worker(model)
-    app = make_app(model, name, key, queue, worker)
+    app = make_app(model, name, key, queue, worker, defaults)
     config = uvicorn.Config(app, http=connection_class(limits), log_level="error", lifespan="off", ws="none")
     server = _Server(config, queue)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

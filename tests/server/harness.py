@@ -7,11 +7,13 @@ import threading
 import time
 from contextlib import contextmanager
 
+import anthropic
 import httpx2 as httpx
 import openai
 
 from ling_edge.chat.model import Model
 from ling_edge.engine.engine import Engine
+from ling_edge.server.defaults import RequestDefaults
 from ling_edge.server.limits import ServerLimits
 from ling_edge.server.running import listen, serving
 
@@ -61,11 +63,11 @@ def with_scripted_engine(model):
 
 
 @contextmanager
-def running(model, key=None, **limits):
-    """Yields the official client, with a plain HTTP client in `raw` and the server's port in `port`."""
+def running(model, key=None, defaults=None, **limits):
+    """Yields OpenAI's client, with Anthropic's in `anthropic`, a plain one in `raw` and the server's port in `port`."""
     with (
         listen("127.0.0.1", 0, key) as listener,
-        serving(model, "miniature", listener, key, ServerLimits(**limits)) as worker,
+        serving(model, "miniature", listener, key, ServerLimits(**limits), defaults or RequestDefaults()) as worker,
     ):
         thread = threading.Thread(target=worker.run, daemon=True)
         thread.start()
@@ -73,6 +75,7 @@ def running(model, key=None, **limits):
         url = f"http://127.0.0.1:{port}"
         with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE, verify=False) as raw:
             client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, http_client=raw)
+            client.anthropic = anthropic.Anthropic(base_url=url, api_key=key or "none", max_retries=0, http_client=raw)
             client.raw = raw
             client.port = port
             yield client

@@ -41,9 +41,15 @@ class ChatFiles:
     def encode_conversation(
         self, messages: str | Sequence[Message], tools: Sequence[Tool], think: bool, open_reply: bool = True
     ) -> list[int]:
-        """Returns the tokens of the rendered conversation. Role markers typed inside a message or a tool stay text."""
+        """Returns the tokens of the rendered conversation. Markers typed inside a message or a tool stay text."""
+        return self.encode_checked(checked_messages(messages), tools, think, open_reply)
+
+    def encode_checked(
+        self, messages: Sequence[Message], tools: Sequence[Tool], think: bool, open_reply: bool = True
+    ) -> list[int]:
+        """Does the same for messages that come from `checked_messages`."""
         functions(tools)
-        quoted_messages = map_strings(checked_messages(messages), self.vocabulary.quote)
+        quoted_messages = map_strings(messages, self.vocabulary.quote)
         quoted_tools = map_strings(tools, self.vocabulary.quote)
         text = self.template.render(quoted_messages, quoted_tools, think, open_reply)
         return self.vocabulary.encode(self.vocabulary.restore_quotes(text))

@@ -1,4 +1,4 @@
-"""Turns text into tokens and back, keeping role markers that someone typed apart from the template's own."""
+"""Turns text into tokens and back, keeping markers that someone typed apart from the template's own."""
 
 import codecs
 import re
@@ -16,7 +16,8 @@ from ling_edge.format.integrity import refuse_pointer
 _AS_TEXT = "\ud800"
 # These tags are not special, so the tokenizer finds them in any text that is not cut inside them.
 _CUT = "\ud801"
-_RESULT_TAGS = re.compile("<(?=/?tool_response>)")
+_TAG_ENDING = "/?(?:think|tool_call|tool_response|arg_key|arg_value)>"
+_TAG_OPENINGS = re.compile(f"<(?={_TAG_ENDING})")
 
 
 class Vocabulary:
@@ -41,15 +42,15 @@ class Vocabulary:
         # Trying hundreds of spellings at every character would take as long as tokenizing, and block other threads.
         initials = re.escape("".join({spelling[:1] for spelling in self._special}))
         self._markers = re.compile(f"(?=[{initials}{_CUT}])(?<!{_AS_TEXT})({spellings}|{_CUT})")
-        self._escaped_quotes = re.compile(rf"\\ud800(?={spellings})|(?<=<)\\ud801(?=/?tool_response>)")
+        self._escaped_quotes = re.compile(rf"\\ud800(?={spellings})|(?<=<)\\ud801(?={_TAG_ENDING})")
         if not self.encode("Hello"):
             raise LingEdgeError(f"{path} turns text into no tokens. Copy the tokenizer from the model's release.")
 
     def quote(self, text: str) -> str:
-        """Makes role markers inside a message stay text when the rendered conversation is encoded."""
+        """Makes role markers and tags inside a message stay text when the rendered conversation is encoded."""
         require_unicode(text)
         marked = self._markers.sub(lambda match: _AS_TEXT + match[0], text)
-        return _RESULT_TAGS.sub(f"<{_CUT}", marked)
+        return _TAG_OPENINGS.sub(f"<{_CUT}", marked)
 
     def restore_quotes(self, text: str) -> str:
         """Brings back the marks of `quote` where a template escaped them, as printing a dict or ASCII JSON does."""

@@ -1,10 +1,11 @@
 """The routes that serve the chat page and its files."""
 
-from importlib.resources import files
-from pathlib import PurePath
+from pathlib import Path
 
 from fastapi import FastAPI, HTTPException
 from fastapi.responses import Response
+
+FOLDER = Path(__file__).with_name("static")
 
 # These are not asked of `mimetypes`, since some systems call scripts plain text and browsers then refuse them.
 MEDIA_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -34,13 +35,13 @@ HEADERS = {
 
 def add_page(app: FastAPI) -> None:
     """Serves the page at `/` and its files under `/page/`. They hold no secret, so they need no key."""
-    folder = files("ling_edge.server.page") / "static"
-    contents = {file.name: file.read_bytes() for file in folder.iterdir() if PurePath(file.name).suffix in MEDIA_TYPES}
+    files = [file for file in FOLDER.rglob("*") if file.suffix in MEDIA_TYPES]
+    contents = {file.relative_to(FOLDER).as_posix(): file.read_bytes() for file in files}
 
     def respond(name: str) -> Response:
         if name not in contents:
             raise HTTPException(404)
-        return Response(contents[name], media_type=MEDIA_TYPES[PurePath(name).suffix], headers=HEADERS)
+        return Response(contents[name], media_type=MEDIA_TYPES[Path(name).suffix], headers=HEADERS)
 
     @app.api_route("/", methods=["GET", "HEAD"])
     async def page() -> Response:

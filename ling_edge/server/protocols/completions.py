@@ -6,24 +6,29 @@ from typing import Annotated, Any
 
 from pydantic import Field, StrictInt
 
-from ling_edge.chat.model import Hooks, Prompt
+from ling_edge.chat.events import Text
+from ling_edge.chat.model import Prompt
 from ling_edge.engine.sampling import Options
 from ling_edge.errors import LingEdgeError
-from ling_edge.server.protocols.base import MOST_CHOICES, Adapter, Json, Request
+from ling_edge.server.protocols.choices import ChoicesAdapter
 from ling_edge.server.protocols.logprobs import MOST_TOP_LOGPROBS, Logprobs
+from ling_edge.server.protocols.requests.base import MOST_CHOICES, ChoicesRequest
+from ling_edge.server.protocols.requests.tolerance import Json
 
 MOST_ECHOED_LOGPROBS = 3_000_000  # about 100 MB of JSON
 
+_USUAL_MAX_TOKENS = 16
 _FIRST_ERROR_ONLY = Field(fail_fast=True)
 _Texts = Annotated[list[str], _FIRST_ERROR_ONLY]
 _TokenIds = Annotated[list[StrictInt], _FIRST_ERROR_ONLY]
 
 
-class CompletionRequest(Request):
+class CompletionRequest(ChoicesRequest):
     """This is the body of a request to /v1/completions."""
 
-    prompt: str | _Texts | _TokenIds | Annotated[list[_TokenIds], _FIRST_ERROR_ONLY]
-    max_tokens: int | None = 16
+    prompt: str | _Texts | _TokenIds | Annotated[list[_TokenIds], _FIRST_ERROR_ONLY] = Field(
+        description="text, token ids or a list of either"
+    )
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
 
@@ -36,14 +41,14 @@ class CompletionRequest(Request):
     def echo_only(self) -> bool:
         return self.echo and self.max_tokens == 0
 
-    def options(self, choice: int) -> Options:
-        options = super().options(choice)
+    def options(self, defaults: Options, choice: int = 0) -> Options:
+        options = super().options(defaults | {"max_tokens": defaults.get("max_tokens") or _USUAL_MAX_TOKENS}, choice)
         if self.echo_only:  # one token is drawn all the same, and dropped
             options["max_tokens"] = 1
         return options
 
 
-class Completions(Adapter):
+class Completions(ChoicesAdapter):
     """This adapter continues raw text or token ids."""
 
     request: CompletionRequest
@@ -51,13 +56,15 @@ class Completions(Adapter):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
+    empty_piece = {"text": ""}
 
     def _prepare(self) -> None:
+        super()._prepare()
         request = self.request
         choices = len(request.prompts) * request.n
         if choices > MOST_CHOICES:
             raise LingEdgeError(f"That is {choices:,} choices, and a request may have {MOST_CHOICES}.")
-        self._prompts = [self._model.text_prompt(each, request.stops) for each in request.prompts]
+        self._prompts = [self._model.text_prompt(each, request.stops, request.cache_salt) for each in request.prompts]
         if request.echo and request.logprobs is not None:
             tokens = sum(len(prompt.tokens) for prompt in self._prompts)
             echoed = request.n * tokens * (request.logprobs + 1)
@@ -77,13 +84,12 @@ class Completions(Adapter):
         request = self.request
         makes_echo = request.echo and not echo
         scores = None
-        hooks = Hooks(self._check)
+        hooks = self._hooks
         if request.logprobs is not None:
             scores = Logprobs(self._model, request.logprobs)
-            hooks = Hooks(self._check, scores.on_logits, prompt_logits=makes_echo)
-        stream = self._model.start(prompt, request.options(number), hooks)
+            hooks = hooks._replace(on_logits=scores.on_logits, prompt_logits=makes_echo)
+        stream = self._start(prompt, number, hooks)
         usage = stream.reply.usage
-        self.usages.append(usage)
 
         def piece(text: str, most_tokens: int | None = None) -> Json:
             return {"text": text, "logprobs": scores.take_for_completion(most_tokens) if scores else None}
@@ -92,7 +98,7 @@ class Completions(Adapter):
             scores.open_with(prompt.tokens[0])
         elif scores and echo:
             scores.skip(prompt.tokens)
-        texts = (delta.text for delta in stream)
+        texts = (event.text for event in stream.events() if isinstance(event, Text))
         first = list(islice(texts, 1))  # by now the prompt has been scored
         if makes_echo:
             text = given if isinstance(given, str) else "".join(self._model.files.vocabulary.decode(given))

@@ -1,0 +1,162 @@
+"""What the three protocols for conversations share. Each request is translated into the form of Chat Completions."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import Field
+
+from ling_edge.chat.settings import ChatSettings
+from ling_edge.errors import LingEdgeError
+from ling_edge.server.defaults import RequestDefaults
+from ling_edge.server.protocols.requests.base import Request
+from ling_edge.server.protocols.requests.thinking import ThinkingFields, thinking_settings
+from ling_edge.server.protocols.requests.tolerance import Json, Tolerant
+from ling_edge.server.protocols.requests.tools import Toolbox
+
+
+class JsonSchema(Tolerant):
+    """This wraps the schema of an answer."""
+
+    definition: Json | None = Field(default=None, alias="schema")
+
+
+class AnswerFormat(JsonSchema):
+    """The format says whether the answer is free text or JSON. Only Chat Completions nests the schema."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema = JsonSchema()
+
+    @property
+    def enforced_schema(self) -> Json | None:
+        for schema in (self.json_schema.definition, self.definition):
+            if schema is not None:
+                return schema
+        return None if self.type == "text" else {"type": "object"}
+
+
+class ConversationRequest(Request, ThinkingFields):
+    """This request asks for the next turn of a conversation."""
+
+    tools: list[Json] = Field([], fail_fast=True)
+    tool_choice: str | Json = Field("auto", description="a string or an object")
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: ThinkingFields = ThinkingFields()
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    @abstractmethod
+    def _messages(self) -> list[Json]:
+        """Returns the conversation in the form of Chat Completions."""
+
+    @abstractmethod
+    def _answer_format(self) -> AnswerFormat: ...
+
+    def _tools(self) -> list[Any]:
+        return self.tools
+
+    def _tool_choice(self) -> str | Json:
+        return self.tool_choice
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self._tools())
+
+    def conversation(self) -> list[Json]:
+        """Returns the messages for the model, which continues the last one if it is the assistant's."""
+        messages = self._messages()
+        assistant_is_last = bool(messages) and messages[-1].get("role") == "assistant"
+        continues = self.continue_final_message
+        if continues and self.add_generation_prompt:
+            raise LingEdgeError("continue_final_message and add_generation_prompt cannot both be true. Set only one.")
+        if not assistant_is_last and (continues or self.add_generation_prompt is False):
+            raise LingEdgeError(
+                "Only a last message of the assistant can be continued. "
+                "Add one, or leave out continue_final_message and add_generation_prompt."
+            )
+        if continues is False or self.add_generation_prompt:
+            return [*messages, {"role": "assistant", "content": ""}] if assistant_is_last else messages
+        return messages
+
+    def settings(self, defaults: RequestDefaults) -> ChatSettings:
+        think, budget = thinking_settings([self.chat_template_kwargs, self], defaults)
+        return ChatSettings(
+            think=think,
+            reasoning_budget=budget,
+            tools=self.toolbox.functions,
+            tool_choice=self.toolbox.choice(self._tool_choice()),
+            parallel_tool_calls=self.parallel_tool_calls,
+            schema=self._answer_format().enforced_schema,
+            stop=self.stops,
+            cache_salt=self.cache_salt,
+        )
+
+
+class Transcript:
+    """A transcript collects messages. Messages and Responses split an assistant's turn into pieces, which it joins."""
+
+    def __init__(self) -> None:
+        self._messages: list[Json] = []
+        self._turn: Json | None = None  # the last message, while it is the assistant's; its texts are still lists
+
+    def add(self, role: Any, content: Any, **fields: Any) -> None:
+        self.end_turn()
+        self._messages.append({"role": role, "content": content, **fields})
+
+    def add_reasoning(self, text: str) -> None:
+        self._open_turn()["reasoning_content"].append(text)
+
+    def add_text(self, text: str) -> None:
+        self._open_turn()["content"].append(text)
+
+    def add_call(self, call_id: Any, name: str, arguments: Any) -> None:
+        self._open_turn()["tool_calls"].append(function_call(call_id, name, arguments))
+
+    @property
+    def turn_has_answer(self) -> bool:
+        """Whether the open turn has gone past its reasoning."""
+        return bool(self._turn and (self._turn["content"] or self._turn["tool_calls"]))
+
+    def end_turn(self) -> None:
+        if self._turn:
+            for key in ("content", "reasoning_content"):
+                self._turn[key] = "".join(self._turn[key])
+        self._turn = None
+
+    def finish(self) -> list[Json]:
+        self.end_turn()
+        return self._messages
+
+    def _open_turn(self) -> Json:
+        if self._turn is None:
+            self._turn = {"role": "assistant", "content": [], "reasoning_content": [], "tool_calls": []}
+            self._messages.append(self._turn)
+        return self._turn
+
+
+def function_call(call_id: Any, name: str, arguments: Any) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part() -> Json:
+    """Ling reads no images or files, so only the place of one is passed on."""
+    return {"type": "image_url", "image_url": {"url": ""}}
+
+
+def file_part() -> Json:
+    return {"type": "file", "file": {}}
+
+
+def content_blocks(content: Any) -> Iterator[Json]:
+    """Yields the blocks of a message's content, in which a string stands for a block of text."""
+    if content is None:
+        return
+    for block in content if isinstance(content, list) else [content]:
+        if not isinstance(block, str | dict):
+            raise LingEdgeError("A message's content must be a string or a list of objects.")
+        yield text_part(block) if isinstance(block, str) else block

@@ -1,0 +1,155 @@
+"""The body of a request to /v1/messages or /v1/messages/count_tokens."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from ling_edge.chat.settings import ChatSettings
+from ling_edge.errors import LingEdgeError
+from ling_edge.server.defaults import RequestDefaults
+from ling_edge.server.protocols.requests.base import Request
+from ling_edge.server.protocols.requests.conversation import (
+    AnswerFormat,
+    ConversationRequest,
+    Transcript,
+    content_blocks,
+    file_part,
+    image_part,
+    text_part,
+)
+from ling_edge.server.protocols.requests.packed_reasoning import unpack
+from ling_edge.server.protocols.requests.thinking import LARGEST_BUDGET
+from ling_edge.server.protocols.requests.tolerance import Json, Tolerant, ignored
+
+# Claude Code opens its system prompt with this line. It differs between conversations, which defeats the prefix cache.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class OutputConfig(Tolerant):
+    """This says how hard the model thinks, and what form its answer takes."""
+
+    effort: str | None = None
+    format: AnswerFormat | None = None
+
+
+class MessagesRequest(ConversationRequest):
+    """This request is in Anthropic's form, in which a message is a list of content blocks."""
+
+    unsupported = Request.unsupported | {
+        "thread": "This server stores no conversations, so send all of the messages.",
+        "compaction": "Ask for a summary in a message instead.",
+    }
+
+    messages: list[Json] = Field(fail_fast=True)
+    system: str | list[Any] = Field("", description="a string or a list of text blocks")
+    output_config: OutputConfig = OutputConfig()
+    output_format: AnswerFormat = AnswerFormat()
+
+    def efforts(self) -> list[str | None]:
+        return [self.output_config.effort, *super().efforts()]
+
+    def settings(self, defaults: RequestDefaults) -> ChatSettings:
+        if defaults.reasoning_budget is None:  # clients size max_tokens for an answer, unless they ask for thinking
+            defaults = replace(defaults, reasoning_budget=LARGEST_BUDGET)
+        settings = super().settings(defaults)
+        match self.tool_choice:
+            case {"disable_parallel_tool_use": True}:
+                return replace(settings, parallel_tool_calls=False)
+        return settings
+
+    def _answer_format(self) -> AnswerFormat:
+        return self.output_config.format or self.output_format
+
+    def _tools(self) -> list[Any]:
+        """The client's own tools have the type "custom" or none, and are what the other protocols call functions."""
+        return [
+            tool | {"type": "function", "parameters": tool.get("input_schema")}
+            if tool.get("type") in (None, "custom")
+            else tool
+            for tool in self.tools
+        ]
+
+    def _tool_choice(self) -> str | Json:
+        match self.tool_choice:
+            case {"type": "auto" | "none" as mode}:
+                return mode
+            case {"type": "any"}:
+                return "required"
+        return self.tool_choice
+
+    def _messages(self) -> list[Json]:
+        if not self.messages:
+            raise LingEdgeError("messages is empty. Give at least one message.")
+        transcript = Transcript()
+        _add_system(transcript, self.system)
+        for number, message in enumerate(self.messages, 1):
+            match message:
+                case {"role": "system"}:  # it stays where it is, since moving it would change the start of the prompt
+                    _add_system(transcript, message.get("content"))
+                case {"role": "user", "content": content}:
+                    _add_user(transcript, content)
+                case {"role": "assistant", "content": content}:
+                    _add_assistant(transcript, content)
+                case _:
+                    raise LingEdgeError(f"Message {number} needs content, and the role user, assistant or system.")
+        return transcript.finish()
+
+
+def _add_system(transcript: Transcript, content: Any) -> None:
+    texts = (_BILLING_HEADER.sub("", part.get("text", "")) for part in _parts(content))
+    if parts := [text_part(text) for text in texts if text]:
+        transcript.add("system", parts)
+
+
+def _add_user(transcript: Transcript, content: Any) -> None:
+    """Tool results become messages of their own, ahead of whatever else the user says."""
+    blocks = list(content_blocks(content))
+    results = [block for block in blocks if block.get("type") == "tool_result"]
+    for result in results:
+        label = [text_part("Error:")] if result.get("is_error") else []
+        transcript.add("tool", [*label, *_parts(result.get("content"))], tool_call_id=result.get("tool_use_id"))
+    parts = list(_parts([block for block in blocks if block.get("type") != "tool_result"]))
+    if parts or not results:
+        transcript.add("user", parts)
+
+
+def _add_assistant(transcript: Transcript, content: Any) -> None:
+    if transcript.turn_has_answer:
+        transcript.end_turn()
+    for block in content_blocks(content):
+        match block:
+            case {"type": "thinking", "thinking": str(text)} if text:
+                transcript.add_reasoning(text)
+            case {"type": "thinking" | "redacted_thinking"}:
+                transcript.add_reasoning(unpack(block.get("signature")))
+            case {"type": "tool_use", "name": str(name)}:
+                transcript.add_call(block.get("id"), name, block.get("input"))
+            case _:
+                for part in _parts(block):
+                    transcript.add_text(part.get("text", ""))
+
+
+def _parts(content: Any) -> Iterator[Json]:
+    """Yields content blocks as the parts of Chat Completions, keeping whatever text they hold."""
+    waiting = list(content_blocks(content))[::-1]  # a stack, since blocks may be nested to any depth
+    while waiting:
+        match block := waiting.pop():
+            case {"text": str(text)} | {"type": "tool_reference", "tool_name": str(text)}:
+                yield text_part(text)
+            case {"type": "image"}:
+                yield image_part()
+            case {"source": {"type": "text", "data": inner} | {"content": inner}} | {
+                "content": str() | list() as inner
+            }:
+                labels = [block.get(key) for key in ("title", "source", "context")]
+                yield from (text_part(label) for label in labels if isinstance(label, str))
+                waiting += list(content_blocks(inner))[::-1]
+            case {"type": "document"}:
+                yield file_part()
+            case {"type": str(kind)} if kind != "text":
+                ignored.add("content block of type", kind)
+            case _:
+                raise LingEdgeError('A content block needs a type, and one of type "text" needs a string in "text".')

@@ -1,0 +1,119 @@
+"""The body of a request to /v1/responses."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ling_edge.errors import LingEdgeError
+from ling_edge.server.protocols.requests.base import Request
+from ling_edge.server.protocols.requests.conversation import (
+    AnswerFormat,
+    ConversationRequest,
+    Transcript,
+    content_blocks,
+    file_part,
+    image_part,
+    text_part,
+)
+from ling_edge.server.protocols.requests.packed_reasoning import unpack
+from ling_edge.server.protocols.requests.tolerance import Json, Tolerant, ignored
+from ling_edge.server.protocols.requests.tools import CUSTOM_ARGUMENT, function_name
+
+_STATELESS = "This server stores nothing, so set store to false and send the whole conversation as input."
+
+
+class TextConfig(Tolerant):
+    """This says what form the answer takes."""
+
+    format: AnswerFormat = AnswerFormat()
+
+
+class ResponsesRequest(ConversationRequest):
+    """This request has a flat list of items, in which reasoning, text and each call stand apart."""
+
+    unsupported = (
+        Request.unsupported
+        | dict.fromkeys(("previous_response_id", "conversation", "prompt"), _STATELESS)
+        | {"background": "Stream the response instead."}
+    )
+
+    input: str | Annotated[list[Json], Field(min_length=1, fail_fast=True)] = Field(
+        description="a string, or a list of at least one item"
+    )
+    instructions: str | None = None
+    text: TextConfig = TextConfig()
+    include: list[str] = Field([], fail_fast=True)
+    metadata: Json = {}
+
+    @property
+    def _items(self) -> list[Json]:
+        return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+
+    def _answer_format(self) -> AnswerFormat:
+        return self.text.format
+
+    def _tools(self) -> list[Any]:
+        tools = list(self.tools)
+        for item in self._items:
+            match item:
+                case {"type": "additional_tools" | "tool_search_output", "tools": list(more)}:
+                    tools += more
+        return tools
+
+    def _messages(self) -> list[Json]:
+        transcript = Transcript()
+        if self.instructions:
+            transcript.add("system", self.instructions)
+        previous_kind = None
+        for item in self._items:
+            kind = item.get("type") or ("message" if "role" in item else "item_reference")
+            # A reply has its reasoning first, and only a call can split its text. So either of these begins a new one.
+            if transcript.turn_has_answer and (kind == "reasoning" or kind == previous_kind == "message"):
+                transcript.end_turn()
+            _add_item(transcript, item | {"type": kind})
+            previous_kind = kind
+        return transcript.finish()
+
+
+def _add_item(transcript: Transcript, item: Json) -> None:
+    match item:
+        case {"type": "message", "role": "assistant"}:
+            transcript.add_text(_text(item.get("content")))
+        case {"type": "message", "role": role, "content": content}:
+            transcript.add(role, list(_parts(content)))
+        case {"type": "reasoning"}:
+            packed = unpack(item.get("encrypted_content"))
+            transcript.add_reasoning(packed or _text(item.get("content")) or _text(item.get("summary")))
+        case {"type": "function_call" | "custom_tool_call" as kind, "name": str(name)}:
+            arguments = item.get("arguments") if kind == "function_call" else {CUSTOM_ARGUMENT: item.get("input")}
+            transcript.add_call(item.get("call_id"), function_name(name, item.get("namespace")), arguments)
+        case {"type": "function_call_output" | "custom_tool_call_output"}:
+            output = item.get("output")
+            content = list(_parts(output)) if isinstance(output, list) else output
+            transcript.add("tool", content, tool_call_id=item.get("call_id"))
+        case {"type": "item_reference", "id": _}:
+            raise LingEdgeError(f"An input item cannot refer to an earlier one by its id. {_STATELESS}")
+        case {"type": "additional_tools" | "tool_search_output"}:
+            pass  # these join the request's tools
+        case {"type": str(kind)} if kind not in ("message", "function_call", "custom_tool_call", "item_reference"):
+            ignored.add("input item of type", kind)
+        case _:
+            raise LingEdgeError("Each input item must be a message with a role and content, or a call with a name.")
+
+
+def _parts(content: Any) -> Iterator[Json]:
+    for block in content_blocks(content):
+        match block:
+            case {"text": str(text)} | {"refusal": str(text)}:
+                yield text_part(text)
+            case {"type": "input_image"}:
+                yield image_part()
+            case {"type": "input_file" | "input_audio" | "input_video"}:
+                yield file_part()
+            case _:
+                yield block
+
+
+def _text(content: Any) -> str:
+    return "".join(part["text"] for part in _parts(content) if isinstance(part.get("text"), str))

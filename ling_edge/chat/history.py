@@ -10,7 +10,7 @@ import threading
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from ling_edge.chat.files import END_OF_TURN, ChatFiles
@@ -18,6 +18,7 @@ from ling_edge.chat.messages import THINK_END, checked_messages, functions
 from ling_edge.chat.settings import ChatSettings
 from ling_edge.chat.template import Message
 from ling_edge.chat.turns import Meaning, meaning_of
+from ling_edge.errors import LingEdgeError
 
 MOST_BYTES = 64_000_000
 _ENTRY_BYTES = 500  # what Python needs for an entry, beside its tokens and text
@@ -47,7 +48,7 @@ class _Reply(NamedTuple):
 
 
 class _Turn(NamedTuple):
-    """A turn is a run of assistant messages, which clients may make of one reply, and its place among the tokens."""
+    """A turn is one or more assistant messages, since clients may split a reply, and their place among the tokens."""
 
     messages: list[Message]
     start: int
@@ -57,7 +58,7 @@ class _Turn(NamedTuple):
 class History:
     """A history remembers recent replies, each under its salt, its prompt and its meaning. Any thread may use it."""
 
-    def __init__(self, files: ChatFiles, context: int = 1 << 20, most_bytes: int = MOST_BYTES) -> None:
+    def __init__(self, files: ChatFiles, context: int, most_bytes: int = MOST_BYTES) -> None:
         self._files = files
         self._context = context
         self._most_bytes = most_bytes
@@ -75,12 +76,12 @@ class History:
             continued = checked.pop()
         rendered = self._files.encode_checked(checked or _NO_MESSAGES, settings.tools, settings.think)
         begun, reasoning_open = self._begun(continued or {}, settings.think)
-        turns = list(self._turns(checked, rendered))
-        tokens = self._with_replies(rendered, turns, settings, self._context // _REASONING_SHARE)
+        runs = list(self._runs(checked, rendered))
+        tokens = self._with_replies(rendered, runs, settings, self._context // _REASONING_SHARE)
         added = len(tokens) - len(rendered)
         if added > 0 and len(tokens) + len(begun) + added >= self._context:
             # What the client did not send must not crowd out the reply.
-            tokens = self._with_replies(rendered, turns, settings, allowance=0)
+            tokens = self._with_replies(rendered, runs, settings, allowance=0)
             if len(tokens) + len(begun) >= self._context:
                 tokens = rendered
         return EncodedConversation(tokens + begun, begun, reasoning_open, continued)
@@ -91,7 +92,10 @@ class History:
         """Notes that the tokens, which lack the stop token, were given to the client as that message."""
         written = "".join(self._files.vocabulary.decode([*encoded.begun, *generated_tokens]))
         whole = _joined(encoded.continued or {}, message)
-        meaning = meaning_of(checked_messages([whole]), functions(settings.tools))
+        try:
+            meaning = meaning_of(checked_messages([whole]), functions(settings.tools))
+        except LingEdgeError:  # it is past the limits on a message, which must not fail a reply that is already sent
+            return
         boundaries = self._files.boundaries(encoded.tokens)
         if not boundaries or not meaning.accounts_for(written) or self._files.boundaries(generated_tokens):
             return
@@ -99,7 +103,7 @@ class History:
         prefix = _salted(settings.cache_salt)
         prefix.update(array("i", encoded.tokens[:start]))
         tokens = array("i", [*encoded.tokens[start:], *generated_tokens, *self._end_of_turn])
-        reply = _Reply(tokens, "".join(meaning.parts), bool(meaning.reasoning))
+        reply = _Reply(tokens, meaning.answer, bool(meaning.reasoning))
         for each in (meaning, meaning._replace(reasoning="")):
             self._store(_key(prefix, each), reply)
 
@@ -114,12 +118,12 @@ class History:
             return vocabulary.encode(reasoning), True
         return vocabulary.encode(reasoning + THINK_END + answer), False
 
-    def _turns(self, messages: list[Message], rendered: list[int]) -> Iterator[list[_Turn]]:
+    def _runs(self, messages: list[Message], rendered: list[int]) -> Iterator[list[_Turn]]:
         """Yields each run of assistant messages, or nothing if the template is not of Ling's kind."""
         boundaries = self._files.boundaries(rendered)
         spans = [
             (start, end)
-            for start, end in zip(boundaries, boundaries[1:], strict=False)
+            for start, end in pairwise(boundaries)
             if rendered[start : start + len(self._assistant)] == self._assistant
         ]
         if len(spans) != sum(message["role"] == "assistant" for message in messages):

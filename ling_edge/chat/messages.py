@@ -104,7 +104,8 @@ def _question(content: Any) -> str:
 
 
 def _message(role: str, message: Message) -> Message:
-    parts = _parts(message.get("content"))
+    sent = message.get("content")
+    parts = [_as_json(sent)] if role == "tool" and isinstance(sent, Mapping) else _parts(sent)
     if role != "assistant":
         identity = {"tool_call_id": message["tool_call_id"]} if "tool_call_id" in message else {}
         return {"role": role, "content": _text(parts)} | map_strings(identity, _valid_unicode)
@@ -150,7 +151,11 @@ def _described(part: Any) -> str:
         return ""
     if medium := _medium(part):
         return f"[{medium} was left out here, because this model reads only text.]"
-    return json.dumps(part, ensure_ascii=False, default=str, skipkeys=True)
+    return _as_json(part)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
 
 
 def _part_text(part: Any) -> str | None:

@@ -18,9 +18,13 @@ class Meaning(NamedTuple):
     parts: list[str]  # of the answer
     calls: list[tuple[str, Any]]  # each a name and its arguments
 
+    @property
+    def answer(self) -> str:
+        return "".join(self.parts)
+
     def digest(self) -> bytes:
         """Hashes all but the answer's white space, which depends on how it was split. `spells` checks that."""
-        letters = "".join("".join(part.split()) for part in self.parts)
+        letters = "".join(self.answer.split())
         return hashlib.sha256(json.dumps([self.reasoning, letters, self.calls], sort_keys=True).encode()).digest()
 
     def spells(self, answer: str) -> bool:
@@ -36,12 +40,10 @@ class Meaning(NamedTuple):
 
     def accounts_for(self, written: str) -> bool:
         """Says whether what the model wrote ends as this turn does, and not in a stop string or half of a call."""
-        written = written.rstrip()
-        if self.calls and written.endswith(_CALL_END):
-            return True
-        if self.parts:
-            return written.endswith(self.parts[-1].rsplit(maxsplit=1)[-1])
-        return written.endswith(THINK_END)
+        if self.calls:
+            _, _, after_calls = written.rpartition(_CALL_END)
+            return self.answer.endswith(after_calls.strip().removeprefix(THINK_END).lstrip())
+        return written.rstrip().endswith(self.answer or THINK_END)
 
 
 def meaning_of(messages: Sequence[Message], functions: Mapping[str, Mapping[str, Any]]) -> Meaning:
@@ -61,10 +63,10 @@ def _without_defaults(arguments: Mapping[str, Any], function: Mapping[str, Any])
     properties = (function.get("parameters") or {}).get("properties") or {}
     kept = {}
     for key, value in arguments.items():
-        schema = properties.get(key)
+        schema: Any = properties.get(key)
         spelled = _canonical_json(value)
-        has_default = isinstance(schema, Mapping) and "default" in schema
-        if not has_default or spelled != _canonical_json(schema["default"]):
+        like_default = isinstance(schema, Mapping) and "default" in schema and value == schema["default"]
+        if not like_default or spelled != _canonical_json(schema["default"]):  # in Python, 0 equals False
             kept[str(key)] = spelled
     return kept
 

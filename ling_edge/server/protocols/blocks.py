@@ -12,6 +12,7 @@ from ling_edge.server.protocols.requests.tools import CUSTOM_ARGUMENT, ClientToo
 
 type Kind = Literal["reasoning", "text", "call"]
 
+_NO_TOOL = ClientTool("")
 _CUSTOM_OPENING = re.compile(rf'\s*\{{\s*"{CUSTOM_ARGUMENT}"\s*:\s*"')
 # This matches as much of a JSON string's inside as can be decoded. A surrogate pair is taken only as a whole.
 _WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]+|\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....)*+')
@@ -23,7 +24,7 @@ class Block:
 
     kind: Kind
     index: int
-    tool: ClientTool = field(default=ClientTool(""))  # of a call
+    tool: ClientTool = _NO_TOOL  # of a call
     id: str = field(default_factory=new_id)
     pieces: list[str] = field(default_factory=list)
     cut_off: bool = False
@@ -53,7 +54,7 @@ class Blocks:
         self._count = 0
 
     def steps(self, events: Iterable[Event]) -> Iterator[Step]:
-        tool = ClientTool("")
+        tool = _NO_TOOL
         custom_input = _CustomInput()
         for event in events:
             match event:
@@ -69,19 +70,16 @@ class Blocks:
                 case Arguments(text):
                     yield from self._grow("call", custom_input.read(text) if tool.custom else text, tool)
                 case CallEnd():
-                    yield from self._end_call(tool, custom_input)
+                    if tool.custom:
+                        yield from self._grow("call", custom_input.rest(), tool)
+                    yield from self._close()
                 case Finish(reason):
                     self.finish = event
                     if self._open and self._open.kind != "call":
                         self._open.cut_off = reason == "length"
                         yield from self._close()
 
-    def _end_call(self, tool: ClientTool, custom_input: "_CustomInput") -> Iterator[Step]:
-        if tool.custom:
-            yield from self._grow("call", custom_input.rest(), tool)
-        yield from self._close()
-
-    def _grow(self, kind: Kind, piece: str, tool: ClientTool = Block.tool) -> Iterator[Step]:
+    def _grow(self, kind: Kind, piece: str, tool: ClientTool = _NO_TOOL) -> Iterator[Step]:
         if self._open is None or self._open.kind != kind:
             yield from self._close()
             self._open = Block(kind, self._count, tool)

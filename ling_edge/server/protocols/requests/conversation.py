@@ -1,7 +1,7 @@
 """What the three protocols for conversations share. Each request is translated into the form of Chat Completions."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal
 
@@ -75,8 +75,8 @@ class ConversationRequest(Request, ThinkingFields):
                 "Only a last message of the assistant can be continued. "
                 "Add one, or leave out continue_final_message and add_generation_prompt."
             )
-        if continues is False or self.add_generation_prompt:
-            return [*messages, {"role": "assistant", "content": ""}] if assistant_is_last else messages
+        if assistant_is_last and (continues is False or self.add_generation_prompt):
+            return [*messages, {"role": "assistant", "content": ""}]  # to continue this is to begin a new turn
         return messages
 
     def settings(self, defaults: RequestDefaults) -> ChatSettings:
@@ -97,42 +97,33 @@ class Transcript:
     """A transcript collects messages. Messages and Responses split an assistant's turn into pieces, which it joins."""
 
     def __init__(self) -> None:
-        self._messages: list[Json] = []
-        self._turn: Json | None = None  # the last message, while it is the assistant's; its texts are still lists
+        self.messages: list[Json] = []
 
     def add(self, role: Any, content: Any, **fields: Any) -> None:
-        self.end_turn()
-        self._messages.append({"role": role, "content": content, **fields})
+        self.messages.append({"role": role, "content": content, **fields})
 
     def add_reasoning(self, text: str) -> None:
-        self._open_turn()["reasoning_content"].append(text)
+        """A reply has its reasoning first, so reasoning that follows an answer begins another turn."""
+        turn = self._turn()
+        if turn["content"] or turn["tool_calls"]:
+            turn = self._new_turn()
+        if text:
+            turn["reasoning_content"].append(text)
 
-    def add_text(self, text: str) -> None:
-        self._open_turn()["content"].append(text)
+    def add_answer(self, parts: Iterable[Any]) -> None:
+        self._turn()["content"] += parts
 
     def add_call(self, call_id: Any, name: str, arguments: Any) -> None:
-        self._open_turn()["tool_calls"].append(function_call(call_id, name, arguments))
+        self._turn()["tool_calls"].append(function_call(call_id, name, arguments))
 
-    @property
-    def turn_has_answer(self) -> bool:
-        """Whether the open turn has gone past its reasoning."""
-        return bool(self._turn and (self._turn["content"] or self._turn["tool_calls"]))
+    def _turn(self) -> Json:
+        if self.messages and self.messages[-1]["role"] == "assistant":
+            return self.messages[-1]
+        return self._new_turn()
 
-    def end_turn(self) -> None:
-        if self._turn:
-            for key in ("content", "reasoning_content"):
-                self._turn[key] = "".join(self._turn[key])
-        self._turn = None
-
-    def finish(self) -> list[Json]:
-        self.end_turn()
-        return self._messages
-
-    def _open_turn(self) -> Json:
-        if self._turn is None:
-            self._turn = {"role": "assistant", "content": [], "reasoning_content": [], "tool_calls": []}
-            self._messages.append(self._turn)
-        return self._turn
+    def _new_turn(self) -> Json:
+        self.add("assistant", [], reasoning_content=[], tool_calls=[])
+        return self.messages[-1]
 
 
 def function_call(call_id: Any, name: str, arguments: Any) -> Json:
@@ -152,11 +143,9 @@ def file_part() -> Json:
     return {"type": "file", "file": {}}
 
 
-def content_blocks(content: Any) -> Iterator[Json]:
-    """Yields the blocks of a message's content, in which a string stands for a block of text."""
+def content_blocks(content: Any) -> list[Any]:
+    """Returns a message's content as a list, in which a string has become a block of text."""
     if content is None:
-        return
-    for block in content if isinstance(content, list) else [content]:
-        if not isinstance(block, str | dict):
-            raise LingEdgeError("A message's content must be a string or a list of objects.")
-        yield text_part(block) if isinstance(block, str) else block
+        return []
+    blocks = content if isinstance(content, list) else [content]
+    return [text_part(block) if isinstance(block, str) else block for block in blocks]

@@ -95,30 +95,38 @@ class MessagesRequest(ConversationRequest):
                     _add_assistant(transcript, content)
                 case _:
                     raise LingEdgeError(f"Message {number} needs content, and the role user, assistant or system.")
-        return transcript.finish()
+        return transcript.messages
 
 
 def _add_system(transcript: Transcript, content: Any) -> None:
-    texts = (_BILLING_HEADER.sub("", part.get("text", "")) for part in _parts(content))
+    texts = []
+    for block in content_blocks(content):
+        match block:
+            case {"text": str(text)}:
+                texts.append(_BILLING_HEADER.sub("", text))
+            case {"type": str(kind)}:
+                ignored.add("system block of type", kind)
     if parts := [text_part(text) for text in texts if text]:
         transcript.add("system", parts)
 
 
 def _add_user(transcript: Transcript, content: Any) -> None:
     """Tool results become messages of their own, ahead of whatever else the user says."""
-    blocks = list(content_blocks(content))
-    results = [block for block in blocks if block.get("type") == "tool_result"]
-    for result in results:
-        label = [text_part("Error:")] if result.get("is_error") else []
-        transcript.add("tool", [*label, *_parts(result.get("content"))], tool_call_id=result.get("tool_use_id"))
-    parts = list(_parts([block for block in blocks if block.get("type") != "tool_result"]))
-    if parts or not results:
-        transcript.add("user", parts)
+    blocks = content_blocks(content)
+    others = []
+    for block in blocks:
+        match block:
+            case {"type": "tool_result"}:
+                label = [text_part("Error:")] if block.get("is_error") else []
+                parts = [*label, *_parts(block.get("content"))]
+                transcript.add("tool", parts, tool_call_id=block.get("tool_use_id"))
+            case _:
+                others.append(block)
+    if others or not blocks:
+        transcript.add("user", list(_parts(others)))
 
 
 def _add_assistant(transcript: Transcript, content: Any) -> None:
-    if transcript.turn_has_answer:
-        transcript.end_turn()
     for block in content_blocks(content):
         match block:
             case {"type": "thinking", "thinking": str(text)} if text:
@@ -128,28 +136,26 @@ def _add_assistant(transcript: Transcript, content: Any) -> None:
             case {"type": "tool_use", "name": str(name)}:
                 transcript.add_call(block.get("id"), name, block.get("input"))
             case _:
-                for part in _parts(block):
-                    transcript.add_text(part.get("text", ""))
+                transcript.add_answer(_parts([block]))
 
 
-def _parts(content: Any) -> Iterator[Json]:
-    """Yields content blocks as the parts of Chat Completions, keeping whatever text they hold."""
-    waiting = list(content_blocks(content))[::-1]  # a stack, since blocks may be nested to any depth
+def _parts(content: Any) -> Iterator[Any]:
+    """Yields content blocks as the parts of Chat Completions. One that it does not know is passed on as it is."""
+    waiting = content_blocks(content)[::-1]  # a stack, since blocks may be nested to any depth
     while waiting:
         match block := waiting.pop():
-            case {"text": str(text)} | {"type": "tool_reference", "tool_name": str(text)}:
+            case {"type": "text", "text": str(text)} | {"type": "tool_reference", "tool_name": str(text)}:
                 yield text_part(text)
             case {"type": "image"}:
                 yield image_part()
-            case {"source": {"type": "text", "data": inner} | {"content": inner}} | {
-                "content": str() | list() as inner
+            case {"type": "document", "source": {"type": "text", "data": inner} | {"content": inner}} | {
+                "type": "search_result" | "compaction",
+                "content": inner,
             }:
                 labels = [block.get(key) for key in ("title", "source", "context")]
                 yield from (text_part(label) for label in labels if isinstance(label, str))
-                waiting += list(content_blocks(inner))[::-1]
+                waiting += content_blocks(inner)[::-1]
             case {"type": "document"}:
                 yield file_part()
-            case {"type": str(kind)} if kind != "text":
-                ignored.add("content block of type", kind)
             case _:
-                raise LingEdgeError('A content block needs a type, and one of type "text" needs a string in "text".')
+                yield block

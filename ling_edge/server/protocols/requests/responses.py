@@ -65,21 +65,16 @@ class ResponsesRequest(ConversationRequest):
         transcript = Transcript()
         if self.instructions:
             transcript.add("system", self.instructions)
-        previous_kind = None
         for item in self._items:
             kind = item.get("type") or ("message" if "role" in item else "item_reference")
-            # A reply has its reasoning first, and only a call can split its text. So either of these begins a new one.
-            if transcript.turn_has_answer and (kind == "reasoning" or kind == previous_kind == "message"):
-                transcript.end_turn()
             _add_item(transcript, item | {"type": kind})
-            previous_kind = kind
-        return transcript.finish()
+        return transcript.messages
 
 
 def _add_item(transcript: Transcript, item: Json) -> None:
     match item:
         case {"type": "message", "role": "assistant"}:
-            transcript.add_text(_text(item.get("content")))
+            transcript.add_answer(_parts(item.get("content")))
         case {"type": "message", "role": role, "content": content}:
             transcript.add(role, list(_parts(content)))
         case {"type": "reasoning"}:
@@ -89,31 +84,34 @@ def _add_item(transcript: Transcript, item: Json) -> None:
             arguments = item.get("arguments") if kind == "function_call" else {CUSTOM_ARGUMENT: item.get("input")}
             transcript.add_call(item.get("call_id"), function_name(name, item.get("namespace")), arguments)
         case {"type": "function_call_output" | "custom_tool_call_output"}:
-            output = item.get("output")
-            content = list(_parts(output)) if isinstance(output, list) else output
-            transcript.add("tool", content, tool_call_id=item.get("call_id"))
+            transcript.add("tool", list(_parts(item.get("output"))), tool_call_id=item.get("call_id"))
         case {"type": "item_reference", "id": _}:
             raise LingEdgeError(f"An input item cannot refer to an earlier one by its id. {_STATELESS}")
         case {"type": "additional_tools" | "tool_search_output"}:
             pass  # these join the request's tools
         case {"type": str(kind)} if kind not in ("message", "function_call", "custom_tool_call", "item_reference"):
-            ignored.add("input item of type", kind)
+            if text := _text(item.get("content") or item.get("output")):
+                transcript.add("user", text)
+            else:
+                ignored.add("input item of type", kind)
         case _:
             raise LingEdgeError("Each input item must be a message with a role and content, or a call with a name.")
 
 
-def _parts(content: Any) -> Iterator[Json]:
+def _parts(content: Any) -> Iterator[Any]:
+    """Yields content as the parts of Chat Completions. One that it does not know is passed on as it is."""
     for block in content_blocks(content):
         match block:
-            case {"text": str(text)} | {"refusal": str(text)}:
+            case {"type": str(), "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 yield text_part(text)
             case {"type": "input_image"}:
                 yield image_part()
-            case {"type": "input_file" | "input_audio" | "input_video"}:
+            case {"type": "input_file"}:
                 yield file_part()
             case _:
                 yield block
 
 
 def _text(content: Any) -> str:
-    return "".join(part["text"] for part in _parts(content) if isinstance(part.get("text"), str))
+    texts = (block.get("text") for block in content_blocks(content) if isinstance(block, dict))
+    return "\n".join(text for text in texts if isinstance(text, str))

@@ -13,7 +13,9 @@ from ling_edge.server.protocols.requests.tolerance import Tolerant, ignored
 LARGEST_BUDGET = sys.maxsize
 _EFFORT_BUDGETS = {
     **dict.fromkeys(("none", "minimal", "off"), 0),
-    "low": 1024, "medium": 4096, "high": 16384,
+    "low": 1024,
+    "medium": 4096,
+    "high": 16384,
     **dict.fromkeys(("xhigh", "max"), LARGEST_BUDGET),
 }
 _UNLIMITED = -1

@@ -17,9 +17,11 @@ _MANUAL = " ".join(python_manual.values())
 _PYTHON = "import sys, ling_edge; model, n = ling_edge.load(sys.argv[1], 'cpu'), int(sys.argv[2]); "
 _SERVE = """
 import json, threading, urllib.request
+from ling_edge.server.access.policy import AccessPolicy
+from ling_edge.server.defaults import RequestDefaults
 from ling_edge.server.running import listen, serving
-with listen("127.0.0.1", 0, None) as socket, serving(model, "", socket, None) as worker:
-    threading.Thread(target=worker.run, daemon=True).start()
+with listen("127.0.0.1", 0, AccessPolicy()) as socket, serving("", socket, AccessPolicy()) as service:
+    threading.Thread(target=service.start(model, RequestDefaults()).run, daemon=True).start()
     urllib.request.urlopen(f"http://127.0.0.1:{socket.getsockname()[1]}/v1/{path}", json.dumps(body).encode()).read()
 """
 

@@ -1,1 +1,5 @@
-"""Serves a loaded model over the OpenAI API."""
+"""Serves a model over OpenAI's and Anthropic's APIs.
+
+The server answers while torch is still being imported. So the modules that `running` imports must not import torch,
+and `Service.start` brings in the rest.
+"""

@@ -1,86 +1,75 @@
-"""The server's HTTP routes."""
+"""The server's HTTP routes, and the middleware around them."""
 
-import pkgutil
-import time
-
-from fastapi import FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
-from ling_edge.chat.model import Model
-from ling_edge.server.access import check_access
-from ling_edge.server.defaults import RequestDefaults
-from ling_edge.server.exchange import Exchange, Intake, error_response
+from ling_edge.server.access.cors import Cors
+from ling_edge.server.access.policy import AccessPolicy
+from ling_edge.server.body import discard_body
+from ling_edge.server.error_response import ErrorResponse
+from ling_edge.server.exchange import Exchange
+from ling_edge.server.monitoring.metrics import Metrics
+from ling_edge.server.monitoring.middleware import Monitor
 from ling_edge.server.page.routes import add_page
-from ling_edge.server.protocols.chat_completions import ChatCompletions
-from ling_edge.server.protocols.completions import Completions
-from ling_edge.server.queue import Queue
 from ling_edge.server.refusal import Refusal
-from ling_edge.server.worker import Worker
+from ling_edge.server.routes import Route
+from ling_edge.server.service import Service, StillLoading
 
 
-def make_app(
-    model: Model, name: str, key: str | None, queue: Queue, worker: Worker, defaults: RequestDefaults
-) -> FastAPI:
+def make_app(service: Service, policy: AccessPolicy) -> ASGIApp:
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None)
-    intake = Intake(model, name, queue, worker, defaults)
+    metrics = Metrics(service)
+    app.include_router(_guarded_routes(service, policy, metrics))
     add_page(app)
-    card = {
-        "id": name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "ling-edge",
-        "max_model_len": model.context,
-    }
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        check_access(request.headers, key)
-        return Exchange(intake, ChatCompletions)
-
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        check_access(request.headers, key)
-        return Exchange(intake, Completions)
-
-    @app.post("/v1/messages")
-    async def messages(request: Request) -> Response:
-        check_access(request.headers, key)
-        return Exchange(intake, pkgutil.resolve_name("ling_edge.server.protocols.messages:Messages"))
-
-    @app.post("/v1/messages/count_tokens")
-    async def count_tokens(request: Request) -> Response:
-        check_access(request.headers, key)
-        return Exchange(intake, pkgutil.resolve_name("ling_edge.server.protocols.messages:CountTokens"))
-
-    @app.post("/v1/responses")
-    async def responses(request: Request) -> Response:
-        check_access(request.headers, key)
-        return Exchange(intake, pkgutil.resolve_name("ling_edge.server.protocols.responses:Responses"))
-
-    @app.get("/v1/models")
-    async def models(request: Request) -> Response:
-        check_access(request.headers, key)
-        return JSONResponse({"object": "list", "data": [card]})
-
-    @app.get("/v1/models/{asked:path}")
-    async def one_model(request: Request) -> Response:
-        check_access(request.headers, key)
-        return JSONResponse(card)
-
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if worker.fault:
+        if service.intake is None:
+            progress = service.progress
+            return JSONResponse({"status": "loading", **progress._asdict()}, 503, StillLoading(progress).headers)
+        if not service.is_healthy:
             return JSONResponse({"status": "failed"}, 503)
         return JSONResponse({"status": "ok"})
 
     @app.exception_handler(Refusal)
     async def refuse(request: Request, refusal: Refusal) -> Response:
-        return error_response(refusal)
+        await discard_body(request)
+        return ErrorResponse(refusal)
 
     @app.exception_handler(HTTPException)
     async def misdirected(request: Request, error: HTTPException) -> Response:
-        routes = "POST /v1/chat/completions and /v1/completions, and GET /v1/models and /health"
-        return error_response(Refusal(error.status_code, f"{error.detail}. This server has {routes}."))
+        await discard_body(request)
+        routes = f"POST {', '.join(Route)}, and GET /v1/models, /health and /metrics"
+        return ErrorResponse(Refusal(error.status_code, f"{error.detail}. This server has {routes}."), error.headers)
 
-    return app
+    return Monitor(Cors(app, policy), metrics, policy.key)
+
+
+def _guarded_routes(service: Service, policy: AccessPolicy, metrics: Metrics) -> APIRouter:
+    async def check_access(request: Request) -> None:
+        policy.check(request.headers)
+
+    router = APIRouter(dependencies=[Depends(check_access)])
+
+    async def answer(request: Request) -> Response:
+        return Exchange(service.loaded(), Route(request.scope["route"].path))
+
+    for route in Route:
+        router.add_api_route(route.value, answer, methods=["POST"])
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        page = {"has_more": False, "first_id": service.name, "last_id": service.name}
+        return JSONResponse({"object": "list", "data": [service.model_card()], **page})
+
+    @router.get("/v1/models/{name:path}")
+    async def one_model() -> Response:
+        return JSONResponse(service.model_card())
+
+    @router.get("/metrics")
+    async def scrape() -> Response:
+        return metrics.response()
+
+    return router

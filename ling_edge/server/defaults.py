@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ling_edge.engine.sampling import Options
+from ling_edge.engine.sampling import Options, Sampling
 
 
 @dataclass(frozen=True)
@@ -12,3 +12,6 @@ class RequestDefaults:
     think: bool = True
     reasoning_budget: int | None = None
     sampling: Options = field(default_factory=Options)
+
+    def __post_init__(self) -> None:
+        Sampling().updated(**self.sampling)  # a slip is found now, and not by each request after a long load

@@ -4,6 +4,7 @@ All of this belongs to the event loop. The worker's thread uses only the methods
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -25,6 +26,8 @@ class Job:
         self._loop = asyncio.get_running_loop()
         self._on_output = on_output
         self.changed = asyncio.Event()
+        self._arrived = time.monotonic()
+        self.queue_seconds: float | None = None  # from its arrival until the worker took it up
         self.body = bytearray()  # as much as has arrived
         self.admitted = False
         self.work: Iterator[bytes] = iter(())  # taking its items runs the model
@@ -32,6 +35,21 @@ class Job:
         self.ended = False
         self.refusal: Refusal | None = None
         self.dropped = False  # whether some output was thrown away
+
+    def assign(self, work: Iterator[bytes]) -> None:
+        """Gives the job its work, which notes when it begins."""
+
+        def timed() -> Iterator[bytes]:
+            self.queue_seconds = time.monotonic() - self._arrived
+            yield from work
+
+        self.work = timed()
+
+    def add_output(self, output: bytes) -> None:
+        if not self.ended:
+            self.unsent += output
+            self.changed.set()
+            self._on_output()
 
     def end(self, refusal: Refusal | None = None) -> None:
         """Gives up the job's place and stops its work. Only the first call counts."""
@@ -67,7 +85,7 @@ class Job:
 
     def post_output(self, output: bytes) -> None:
         """Adds to the answer, and never waits for the client. Any thread may call it."""
-        self._post(self._add, output)
+        self._post(self.add_output, output)
 
     def post_end(self, refusal: Refusal | None) -> None:
         """Ends the job after the output that was posted. Any thread may call it."""
@@ -76,12 +94,6 @@ class Job:
     def _post(self, method: Callable[[Any], None], argument: Any) -> None:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(method, argument)
-
-    def _add(self, output: bytes) -> None:
-        if not self.ended:
-            self.unsent += output
-            self.changed.set()
-            self._on_output()
 
 
 class Queue:
@@ -117,15 +129,24 @@ class Queue:
 
     def admit(self, job: Job) -> None:
         places = self.limits.requests
-        if sum(each.admitted and not each.ended for each in self._jobs) >= places:
+        if len(self._placed()) >= places:
             raise Refusal(429, f"The queue is full, with {places} requests. Try again shortly.", "queue_full")
         job.admitted = True
+
+    def running(self) -> int:
+        return sum(job.queue_seconds is not None for job in self._placed())
+
+    def waiting(self) -> int:
+        return sum(job.queue_seconds is None for job in self._placed())
 
     def close(self) -> None:
         """Ends every job, and any that comes later, with an error."""
         self._closed = Refusal(503, "The server is shutting down.", "shutting_down")
         for job in self._jobs:
             job.end(self._closed)
+
+    def _placed(self) -> list[Job]:
+        return [job for job in self._jobs if job.admitted and not job.ended]
 
     def _bound_output(self) -> None:
         most = self.limits.buffer_bytes

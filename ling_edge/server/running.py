@@ -7,18 +7,16 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from ling_edge.chat.model import Model
 from ling_edge.errors import LingEdgeError
-from ling_edge.server.access import is_loopback
+from ling_edge.server.access.origins import is_loopback
+from ling_edge.server.access.policy import AccessPolicy
 from ling_edge.server.app import make_app
 from ling_edge.server.connection import SHUTDOWN_SECONDS, connection_class
-from ling_edge.server.defaults import RequestDefaults
 from ling_edge.server.limits import ServerLimits
 from ling_edge.server.queue import Queue
-from ling_edge.server.worker import Worker
+from ling_edge.server.service import Service
 
 _USUAL_LIMITS = ServerLimits()
-_NO_DEFAULTS = RequestDefaults()
 
 
 class _Server(uvicorn.Server):
@@ -33,11 +31,8 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def listen(host: str, port: int, key: str | None) -> socket.socket:
-    """Opens the socket. Call it before loading the model, so that a slip costs no time."""
-    if key is not None and not (key.isascii() and key.isprintable() and key and key == key.strip()):
-        raise LingEdgeError("--api-key must be printable ASCII, not empty, with no space at its ends.")
-    if key is None and not is_loopback(host):
+def listen(host: str, port: int, policy: AccessPolicy) -> socket.socket:
+    if policy.key is None and not is_loopback(host):
         raise LingEdgeError(f"Other machines could reach --host {host}, so it needs --api-key (or LING_EDGE_API_KEY).")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -50,25 +45,26 @@ def listen(host: str, port: int, key: str | None) -> socket.socket:
 
 @contextmanager
 def serving(
-    model: Model,
-    name: str,
-    listener: socket.socket,
-    key: str | None,
-    limits: ServerLimits = _USUAL_LIMITS,
-    defaults: RequestDefaults = _NO_DEFAULTS,
-) -> Iterator[Worker]:
-    """Takes in requests, which are answered while the caller runs the worker. On exit, open ones get an error."""
+    name: str, listener: socket.socket, policy: AccessPolicy, limits: ServerLimits = _USUAL_LIMITS
+) -> Iterator[Service]:
+    """Answers at once, with a 503 until the caller starts the service. On exit, open requests get an error."""
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each small write waits for the last one's ack
-    queue = Queue(limits)
-    worker = Worker(model)
-    app = make_app(model, name, key, queue, worker, defaults)
-    config = uvicorn.Config(app, http=connection_class(limits), log_level="error", lifespan="off", ws="none")
-    server = _Server(config, queue)
+    service = Service(name, limits)
+    config = uvicorn.Config(
+        make_app(service, policy),
+        http=connection_class(limits),
+        log_config=None,
+        log_level="error",
+        lifespan="off",
+        ws="none",
+    )
+    config.load()  # here, so that HTTP's thread has little to import while this one imports torch
+    server = _Server(config, service.queue)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:
-        yield worker
+        yield service
     finally:
         server.should_exit = True
-        worker.stop()
+        service.stop()
         thread.join(timeout=SHUTDOWN_SECONDS + 4)

@@ -29,7 +29,8 @@ def refusal_for(error: Exception) -> Refusal:
     _log.error("A request failed.", exc_info=error)
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return Refusal(500, "The server ran out of memory. Shorten the prompt, or close other programs.")
-    return Refusal(500, f"The request failed ({type(error).__name__}). The server's log has the cause.")
+    cause = f"{type(error).__name__}: {error}".splitlines()[0][:300]  # the log leaves this out, as it may quote text
+    return Refusal(500, f"The request failed ({cause}). The server's log says where.")
 
 
 class Worker:

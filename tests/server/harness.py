@@ -5,7 +5,7 @@ import json
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import anthropic
 import httpx2 as httpx
@@ -13,6 +13,7 @@ import openai
 
 from ling_edge.chat.model import Model
 from ling_edge.engine.engine import Engine
+from ling_edge.server.access.policy import AccessPolicy
 from ling_edge.server.defaults import RequestDefaults
 from ling_edge.server.limits import ServerLimits
 from ling_edge.server.running import listen, serving
@@ -63,14 +64,16 @@ def with_scripted_engine(model):
 
 
 @contextmanager
-def running(model, key=None, defaults=None, **limits):
-    """Yields OpenAI's client, with Anthropic's in `anthropic`, a plain one in `raw` and the server's port in `port`."""
+def loading(key=None, origins=(), **limits):
+    """Yields OpenAI's client for a server that has no model yet.
+
+    Anthropic's client is in `anthropic`, a plain one in `raw`, and the server's `port` and `service` beside them.
+    """
+    policy = AccessPolicy(key, origins)
     with (
-        listen("127.0.0.1", 0, key) as listener,
-        serving(model, "miniature", listener, key, ServerLimits(**limits), defaults or RequestDefaults()) as worker,
+        listen("127.0.0.1", 0, policy) as listener,
+        serving("miniature", listener, policy, ServerLimits(**limits)) as service,
     ):
-        thread = threading.Thread(target=worker.run, daemon=True)
-        thread.start()
         port = listener.getsockname()[1]
         url = f"http://127.0.0.1:{port}"
         with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE, verify=False) as raw:
@@ -78,9 +81,28 @@ def running(model, key=None, defaults=None, **limits):
             client.anthropic = anthropic.Anthropic(base_url=url, api_key=key or "none", max_retries=0, http_client=raw)
             client.raw = raw
             client.port = port
+            client.service = service
             yield client
+
+
+@contextmanager
+def answering(client, model, defaults=None):
+    """Gives its model to a server that is loading."""
+    worker = client.service.start(model, defaults or RequestDefaults())
+    thread = threading.Thread(target=worker.run, daemon=True)
+    thread.start()
+    yield
+    worker.stop()
     thread.join(PATIENCE)
     assert not thread.is_alive()
+
+
+@contextmanager
+def running(model, key=None, defaults=None, origins=(), **limits):
+    """Yields the clients, as `loading` does, of a server that is ready."""
+    with ExitStack() as worker, loading(key, origins, **limits) as client:  # the server ends the worker's jobs first
+        worker.enter_context(answering(client, model, defaults))
+        yield client
 
 
 def connect(port):

@@ -43,12 +43,10 @@ def checked_messages(messages: str | Sequence[Message]) -> list[Message]:
         raise LingEdgeError("The conversation is empty or not a list. Give a list of at least one message.")
     roles = [_role(number, message) for number, message in enumerate(messages, 1)]
     newest = _newest_user_message(roles)
-    normalized: list[Message] = []
-    for place, (role, message) in enumerate(zip(roles, messages, strict=True)):
-        if place == newest:
-            normalized.append({"role": role, "content": _question(message["content"])})
-        else:
-            normalized.append(_message(role, message))
+    normalized = [
+        _question(messages[place]) if place == newest else _message(role, messages[place])
+        for place, role in enumerate(roles)
+    ]
     checked: list[Message] = []
     for role, run in groupby(normalized, key=lambda message: message["role"]):
         if role == "tool" and checked:
@@ -90,9 +88,9 @@ def _in_order_of_calls(results: list[Message], calls: Sequence[Mapping[str, Any]
         return results
 
 
-def _question(content: Any) -> str:
-    """Returns the text of the newest user message, whose sender can still mend it."""
-    parts = _parts(content)
+def _question(message: Message) -> Message:
+    """Checks the newest user message, whose sender can still mend it."""
+    parts = _parts(message["content"])
     for part in parts:
         if medium := _medium(part):
             raise LingEdgeError(
@@ -100,7 +98,7 @@ def _question(content: Any) -> str:
             )
     if any(_part_text(part) is None for part in parts):
         raise LingEdgeError("A message's content must be a string or a list of text parts. Ling takes no images.")
-    return "\n".join(_part_text(part) or "" for part in parts)
+    return {"role": "user", "content": "\n".join(_part_text(part) or "" for part in parts)}
 
 
 def _message(role: str, message: Message) -> Message:

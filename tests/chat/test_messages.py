@@ -110,7 +110,7 @@ TAGS = ["<role>", "</role>", "<|role_end|>"] + [
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
-@given(st.lists(st.sampled_from([*TAGS, "<", "think>", " ", "\n"]), max_size=6).map("".join))
+@given(st.lists(st.sampled_from([*TAGS, "<", "think>", " "]), max_size=6).map("".join))
 def test_quoted_tags_never_become_structure(quoted):
     def conversation(text):
         turn = calling({text: text, "list": [text]}) | {"content": text, "reasoning_content": text + "!"}

@@ -1,6 +1,6 @@
 // Parses the emphasis, code and links within a block, in one pass.
 
-import { link, trimAddress } from "./links.js";
+import { isSafe, link, trimAddress } from "./links.js";
 import { element } from "./tree.js";
 
 // Older unmatched marks stay text, which bounds both the search for a match and the depth of the tree.
@@ -98,16 +98,12 @@ class InlineParser {
     else if (groups.marks) this.#readMarks(source, index);
     else if (groups.labelStart) this.#open({ mark: "[" }, source);
     else if (groups.labelEnd) this.#readLink();
-    else if (groups.enclosed) this.#add(link(groups.enclosed, [groups.enclosed]));
+    else if (groups.enclosed) this.#nodes.push(link(groups.enclosed));
     else {
       const address = trimAddress(source);
       this.#position = index + address.length;
-      this.#add(link(address, [address]));
+      this.#nodes.push(link(address));
     }
-  }
-
-  #add(nodes) {
-    for (const node of nodes) this.#nodes.push(node);
   }
 
   #readEntity(name, source) {
@@ -133,6 +129,8 @@ class InlineParser {
   }
 
   #readMarks(marks, start) {
+    // Marks at the very end may be the first of more, so they are not shown yet.
+    if (this.#growing && this.#position === this.#text.length) return;
     const [mark] = marks;
     if (mark === "~" ? marks.length !== 2 : marks.length > LONGEST_EMPHASIS) {
       this.#nodes.push(marks);
@@ -149,9 +147,8 @@ class InlineParser {
       run.unused -= this.#emphasize(opener, run.unused);
     }
     const rest = mark.repeat(run.unused);
-    const isUndecided = this.#growing && this.#position === this.#text.length;
     if (rest && canOpen) this.#open(run, rest);
-    else if (!isUndecided) this.#nodes.push(rest);
+    else this.#nodes.push(rest);
   }
 
   #open(opener, source) {
@@ -184,14 +181,14 @@ class InlineParser {
   #readLink() {
     const opener = this.#openers.findLast((each) => each.mark === "[");
     const destination = opener && this.#match(DESTINATION);
-    if (destination) {
+    const address = destination?.groups.enclosed ?? destination?.groups.plain;
+    if (address && isSafe(address)) {
       this.#position += destination[0].length;
-      const address = destination.groups.enclosed ?? destination.groups.plain;
       const label = this.#takeAfter(opener);
-      this.#add(link(address, label.length ? label : [address]));
+      this.#nodes.push(link(address, label));
     } else if (opener && this.#growing && this.#match(HALF_WRITTEN_DESTINATION)) {
       this.#position = this.#text.length;
-      this.#add(this.#takeAfter(opener));
+      for (const node of this.#takeAfter(opener)) this.#nodes.push(node);
     } else {
       this.#openers = this.#openers.filter((each) => each !== opener);
       this.#nodes.push("]");
@@ -199,8 +196,8 @@ class InlineParser {
   }
 
   #closeAll() {
-    // Marks that could also close something, as in 2*3, are more likely not emphasis at all.
-    const isEmphasis = (opener) => opener.canOpen && !opener.canClose;
+    // A single mark that could also close something, as in 2*3, is more likely not emphasis at all.
+    const isEmphasis = (opener) => opener.canOpen && (opener.length > 1 || !opener.canClose);
     for (let opener; (opener = this.#openers.findLast(isEmphasis)); ) this.#emphasize(opener, opener.unused);
   }
 }

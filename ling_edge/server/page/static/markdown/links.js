@@ -4,13 +4,18 @@ import { element } from "./tree.js";
 
 const SAFE_SCHEMES = ["http:", "https:", "mailto:"];
 
-/** Returns the nodes of a link, or only its label if the address is relative or could run script. */
-export function link(address, label) {
-  const url = URL.parse(address);
-  const unlinked = label.flatMap(withoutLinks);
-  if (!SAFE_SCHEMES.includes(url?.protocol)) return unlinked;
+/** An address is unsafe if it could run script, or if it is relative and so leads into this server. */
+export function isSafe(address) {
+  return SAFE_SCHEMES.includes(URL.parse(address)?.protocol);
+}
+
+/** Returns a link, or the address as text if it is not safe. */
+export function link(address, label = []) {
+  if (!isSafe(address)) return address;
+  const { href } = new URL(address);
+  const children = label.length ? label.flatMap(withoutLinks) : [address];
   // The title shows where a link really leads, whatever its label says.
-  return [element("a", unlinked, { href: url.href, title: url.href, target: "_blank", rel: "noopener noreferrer" })];
+  return element("a", children, { href, title: href, target: "_blank", rel: "noopener noreferrer" });
 }
 
 function withoutLinks(node) {

@@ -4,7 +4,7 @@ import { parseBlocks } from "./blocks.js";
 import { patch } from "./tree.js";
 
 // A half-written line of only these characters could yet become a list, a rule, a fence or a table.
-const UNDECIDED_LINE = /^[\s#>*+\-_=`~|:\d.)]*$/;
+const UNDECIDED_LINE = /^[\s#>*+\-_=`~|:]*(?:\d{1,9}[.)]? ?)?$/;
 // A block's kind is known from its first two lines, since a table needs its second.
 const DECIDING_LINES = 2;
 

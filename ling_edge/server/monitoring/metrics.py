@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from http import HTTPMethod
 from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import Response
 
@@ -24,6 +32,7 @@ class Metrics:
     """These are the metrics of one server. No label takes a value that a client chose, so their number is bounded."""
 
     def __init__(self, service: Service) -> None:
+        disable_created_metrics()  # which Prometheus would keep as series of their own
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         queue = service.queue

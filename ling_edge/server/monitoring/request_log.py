@@ -44,7 +44,8 @@ def _usage_words(usages: Sequence["Usage"]) -> list[str]:
     cached = sum(usage.cached_tokens for usage in usages)
     generated = sum(usage.new_tokens for usage in usages)
     words = [f"prompt={prompt}", f"cached={cached}({cached * 100 // max(prompt, 1)}%)", f"generated={generated}"]
-    if prefill_seconds := sum(usage.prefill_seconds for usage in usages):
+    prefill_seconds = sum(usage.prefill_seconds for usage in usages)
+    if prefill_seconds and prompt > cached:
         words.append(f"prefill={(prompt - cached) / prefill_seconds:.1f}tok/s")
     if decode_seconds := sum(usage.decode_seconds for usage in usages):
         steps = sum(usage.decode_steps for usage in usages)

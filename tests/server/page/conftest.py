@@ -26,7 +26,7 @@ def browser():
     executable = shutil.which("chromium") or shutil.which("chromium-browser")
     if executable is None:
         pytest.skip("Chromium is not on PATH.")
-    expect.set_options(timeout=5000)
+    expect.set_options(timeout=PATIENCE * 1000)
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=executable, args=OFFLINE_FLAGS) as browser,
@@ -36,7 +36,7 @@ def browser():
 
 @pytest.fixture
 def window(browser):
-    with browser.new_context() as context:
+    with browser.new_context(reduced_motion="reduce") as context:
         window = Window(context)
         yield window
     window.check()

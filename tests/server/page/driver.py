@@ -18,9 +18,9 @@ class Script:
 
         def generate_and_hold(*arguments):
             for count, token in enumerate(generate(*arguments), 1):
-                yield token
                 if count == self._held_after:
                     engine.gate.clear()
+                yield token
 
         monkeypatch.setattr(engine, "generate", generate_and_hold)
         self.write("Hello.")

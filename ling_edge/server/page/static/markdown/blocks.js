@@ -5,7 +5,8 @@
 // line is still `growing`.
 
 import { parseInline } from "./inline.js";
-import { FENCE, HEADING, LIST_ITEM, QUOTE, closesFence, dedent, indentOf, interrupts, isBlank, isRule } from "./lines.js";
+import { FENCE, HEADING, LIST_ITEM, QUOTE } from "./lines.js";
+import { closesFence, dedent, indentOf, interrupts, isBlank, isRule } from "./lines.js";
 import { readTable, startsTable } from "./tables.js";
 import { element } from "./tree.js";
 

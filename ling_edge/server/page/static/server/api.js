@@ -44,7 +44,8 @@ export async function fetchModelName(key) {
 /** Yields the chunks of a streamed chat completion. */
 export async function* streamChat(body, key, signal) {
   const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
-  const response = await request("v1/chat/completions", key, { method: "POST", body: JSON.stringify(streamed), signal });
+  const options = { method: "POST", body: JSON.stringify(streamed), signal };
+  const response = await request("v1/chat/completions", key, options);
   for await (const line of linesOf(response)) {
     if (!line.startsWith("data:")) continue;
     const data = line.slice("data:".length).trim();

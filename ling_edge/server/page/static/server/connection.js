@@ -11,7 +11,7 @@ export class Connection extends EventTarget {
   #key;
   #poll;
 
-  /** `key` has the API key in `value`. Its `ask()` asks the user for another, and resolves to whether one was given. */
+  /** `key` is the page's KeyPrompt. */
   constructor(key) {
     super();
     this.#key = key;
@@ -30,20 +30,21 @@ export class Connection extends EventTarget {
   async *chat(body, signal) {
     while (true) {
       await this.#untilLoaded(signal);
+      const key = this.#key.value;
       try {
-        yield* streamChat(body, this.#key.value, signal);
+        yield* streamChat(body, key, signal);
         if (!this.modelName) this.#learnModelName();
         return;
       } catch (error) {
         signal.throwIfAborted();
-        if (!(await this.#recover(error))) throw error;
+        if (!(await this.#recover(error, key))) throw error;
       }
     }
   }
 
   /** Returns whether the request that failed with this error should be sent again. */
-  async #recover(error) {
-    if (error.status === 401) return this.#key.ask();
+  async #recover(error, key) {
+    if (error.status === 401) return this.#key.replace(key);
     if (error.status < 500) return false;
     await this.check();
     return error.status === 503 && this.health.status === "loading";
@@ -60,12 +61,13 @@ export class Connection extends EventTarget {
   }
 
   async #learnModelName() {
+    const key = this.#key.value;
     try {
-      this.modelName = await fetchModelName(this.#key.value);
+      this.modelName = await fetchModelName(key);
       this.dispatchEvent(new Event("change"));
     } catch (error) {
       // Any other error is shown when the user sends a message, which meets it too.
-      if (error.status === 401 && (await this.#key.ask())) await this.#learnModelName();
+      if (error.status === 401 && (await this.#key.replace(key))) await this.#learnModelName();
     }
   }
 }

@@ -1,4 +1,4 @@
-// Keeps messages in IndexedDB. Each is a record of its own that only one tab writes, so tabs cannot overwrite each other.
+// Keeps messages in IndexedDB. Each is a record that only one tab writes, so tabs cannot overwrite each other.
 
 const STORE = "messages";
 

@@ -7,7 +7,8 @@ const FEEDBACK_MILLISECONDS = 1500;
 /** The Clipboard API is missing over plain HTTP, which is how a phone reaches the server. */
 function copyThroughSelection(text) {
   const focused = document.activeElement;
-  const holder = Object.assign(document.createElement("textarea"), { value: text, readOnly: true, className: "unseen" });
+  const holder = document.createElement("textarea");
+  Object.assign(holder, { value: text, readOnly: true, className: "unseen" });
   document.body.append(holder);
   holder.select();
   const copied = document.execCommand("copy");

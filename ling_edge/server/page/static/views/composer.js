@@ -33,8 +33,10 @@ export class Composer {
 
   show(running) {
     this.#running = running;
-    byId("send").hidden = running;
-    byId("stop").hidden = !running;
+    const [shown, hidden] = (running ? ["stop", "send"] : ["send", "stop"]).map(byId);
+    shown.hidden = false;
+    if (document.activeElement === hidden) shown.focus();
+    hidden.hidden = true;
   }
 
   focus() {

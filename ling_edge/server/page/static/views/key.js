@@ -11,8 +11,9 @@ export class KeyPrompt {
     byId("key-cancel").onclick = () => byId("key-dialog").close();
   }
 
-  /** Resolves to whether the user gave a key. Requests that are refused together share one question. */
-  ask() {
+  /** Resolves to whether there is a key to try after `refused`. Requests that it failed share one question. */
+  async replace(refused) {
+    if (this.value !== refused) return true;
     this.#asking ??= this.#ask().finally(() => (this.#asking = null));
     return this.#asking;
   }

@@ -5,7 +5,7 @@ const touchScreen = matchMedia("(pointer: coarse)");
 // Safari ends a composition before the key that ended it arrives, and marks that key only with this code.
 const IME_KEY_CODE = 229;
 
-/** Says whether the user pressed this key, and not to an input method that is choosing characters. */
+/** Says whether this key was pressed for the page, and not for an input method that is choosing characters. */
 export function isKey(event, key) {
   return event.key === key && !event.isComposing && event.keyCode !== IME_KEY_CODE;
 }

@@ -1,7 +1,5 @@
 """The errors that clients are sent."""
 
-from typing import Any
-
 
 class Refusal(Exception):
     """A refusal ends a request with an HTTP status and a message."""
@@ -10,11 +8,6 @@ class Refusal(Exception):
         super().__init__(message)
         self.status = status
         self.code = code
-
-    @property
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
 
     @property
     def headers(self) -> dict[str, str]:

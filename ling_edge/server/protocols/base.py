@@ -10,7 +10,6 @@ from ling_edge.chat.model import Hooks, Model, Prompt, ReplyStream
 from ling_edge.chat.reply import Reply
 from ling_edge.engine.engine import Usage
 from ling_edge.server.defaults import RequestDefaults
-from ling_edge.server.protocols.errors import openai_error
 from ling_edge.server.protocols.requests.base import Request
 from ling_edge.server.protocols.requests.tolerance import Json
 from ling_edge.server.refusal import Refusal
@@ -41,10 +40,6 @@ class Adapter(ABC):
         self._replies: list[Reply] = []  # one for each choice that has started
         self._sampling = model.checked_sampling(self.request.options(self._defaults.sampling))
         self._prepare()
-
-    @classmethod
-    def error_body(cls, refusal: Refusal) -> Json:
-        return openai_error(refusal)
 
     @property
     def usages(self) -> list[Usage]:

@@ -70,7 +70,7 @@ class ChoicesAdapter(Adapter):
         prompts = choices[:: self.request.n]
         of_prompts = ("prompt_tokens", "cached_tokens", "prefill_seconds")
         of_choices = ("new_tokens", "decode_steps", "decode_seconds", "drafted_tokens", "accepted_tokens")
-        sums = {name: sum(getattr(each, name) for each in prompts) for name in of_prompts}
+        sums: Json = {name: sum(getattr(each, name) for each in prompts) for name in of_prompts}
         sums |= {name: sum(getattr(each, name) for each in choices) for name in of_choices}
         return Usage(**sums)
 

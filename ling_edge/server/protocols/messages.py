@@ -20,10 +20,6 @@ class Messages(Adapter):
     request: MessagesRequest
     request_class = MessagesRequest
 
-    @classmethod
-    def error_body(cls, refusal: Refusal) -> Json:
-        return anthropic_error(refusal)
-
     def _prepare(self) -> None:
         request = self.request
         self._prompt = self._model.chat_prompt(request.conversation(), request.settings(self._defaults))

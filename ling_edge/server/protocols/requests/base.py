@@ -1,6 +1,6 @@
 """The fields that every protocol has, which are chiefly the sampling options."""
 
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, ClassVar, cast
 
 from pydantic import AliasChoices, Field, create_model
 
@@ -16,6 +16,7 @@ _OTHER_SAMPLERS = (
     *("dry_multiplier", "xtc_probability", "smoothing_factor", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"),
     *("best_of", "use_beam_search", "num_beams"),
 )
+_OFF_AT_ONE = ("typical_p", "typical", "tfs_z", "tfs", "best_of", "num_beams")
 _OTHER_GRAMMARS = (
     *("grammar", "json_schema", "regex", "ebnf", "structured_outputs"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
@@ -32,12 +33,12 @@ _SamplingOptions: Any = create_model("SamplingOptions", __base__=Tolerant, **_OP
 class Request(_SamplingOptions):
     """A request of any protocol has these fields, and one for each of the sampling `Options`."""
 
-    unsupported = (
+    unsupported: ClassVar[dict[str, str]] = (
         dict.fromkeys(_OTHER_SAMPLERS, "Switch it off, and use temperature, top_p, top_k, min_p or the penalties.")
         | dict.fromkeys(_OTHER_GRAMMARS, "In a chat, give a JSON schema as the format of the answer instead.")
         | dict.fromkeys(_OTHER_FEATURES, "Leave it out.")
     )
-    off_values = {"typical_p": 1, "typical": 1, "tfs_z": 1, "tfs": 1, "top_n_sigma": -1, "best_of": 1, "num_beams": 1}
+    off_values: ClassVar[Json] = {"top_n_sigma": -1} | dict.fromkeys(_OFF_AT_ONE, 1)
 
     model: str = ""  # there is only one, whatever a client calls it
     stream: bool = False

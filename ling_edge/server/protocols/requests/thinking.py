@@ -31,9 +31,9 @@ class ThinkingConfig(Tolerant):
     type: str | None = None
     enabled: bool | None = None
     effort: str | None = None
-    budget_tokens: _Budget | None = Field(None, validation_alias=AliasChoices("budget_tokens", "max_tokens"))
+    budget_tokens: _Budget | None = Field(default=None, validation_alias=AliasChoices("budget_tokens", "max_tokens"))
     display: str | None = None
-    summary: str | None = Field(None, validation_alias=AliasChoices("summary", "generate_summary"))
+    summary: str | None = Field(default=None, validation_alias=AliasChoices("summary", "generate_summary"))
 
     @model_validator(mode="before")
     @classmethod
@@ -49,7 +49,7 @@ class ThinkingConfig(Tolerant):
 
     @property
     def switch(self) -> bool | None:
-        return self.enabled if self.type is None else self.type != "disabled"
+        return self.enabled if self.type is None else self.type not in ("disabled", "none", "off")
 
 
 class ThinkingFields(Tolerant):
@@ -57,10 +57,10 @@ class ThinkingFields(Tolerant):
 
     enable_thinking: bool | None = None
     thinking_option: Literal["on", "off"] | None = None
-    thinking: ThinkingConfig = Field(ThinkingConfig(), validation_alias=AliasChoices("thinking", "think"))
+    thinking: ThinkingConfig = Field(default=ThinkingConfig(), validation_alias=AliasChoices("thinking", "think"))
     reasoning: ThinkingConfig = ThinkingConfig()
     reasoning_effort: str | None = None
-    thinking_budget: _Budget | None = Field(None, validation_alias=_BUDGET_NAMES)
+    thinking_budget: _Budget | None = Field(default=None, validation_alias=_BUDGET_NAMES)
 
     def switches(self) -> list[bool | None]:
         option = None if self.thinking_option is None else self.thinking_option == "on"
@@ -80,10 +80,10 @@ def thinking_settings(sources: list[ThinkingFields], defaults: RequestDefaults) 
     """
     think = _first(switch for source in sources for switch in source.switches())
     budgets = [budget for source in sources for budget in source.budgets()]
-    budgets += [_effort_budget(effort) for source in sources for effort in source.efforts() if effort]
+    by_effort = [_effort_budget(effort) for source in sources for effort in source.efforts() if effort]
     if think:  # a switch that is on overrules a level that would switch thinking off
-        budgets = [budget for budget in budgets if budget != 0]
-    budget = _first(budgets)
+        by_effort = [budget for budget in by_effort if budget != 0]
+    budget = _first(budgets + by_effort)
     if think is None:
         think = defaults.think if budget in (None, _UNLIMITED) else budget != 0
     if budget is None:

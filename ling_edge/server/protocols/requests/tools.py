@@ -68,10 +68,8 @@ class Toolbox:
     def choice(self, choice: str | Json) -> str | Json:
         """Returns a `tool_choice` as Chat Completions spells it for functions."""
         match choice:
-            case {"type": "allowed_tools", "allowed_tools": {"tools": list(tools)} as allowed}:
-                return self._allowed(allowed.get("mode", "auto"), tools)
-            case {"type": "allowed_tools", "tools": list(tools)}:
-                return self._allowed(choice.get("mode", "auto"), tools)
+            case {"allowed_tools": {"mode": mode, "tools": list(tools)}} | {"mode": mode, "tools": list(tools)}:
+                return self._allowed(mode, tools)
         return _reference(choice) or choice
 
     def _allowed(self, mode: Any, tools: list[Any]) -> Json:

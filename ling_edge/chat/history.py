@@ -84,6 +84,8 @@ class History:
             tokens = self._with_replies(rendered, runs, settings, allowance=0)
             if len(tokens) + len(begun) >= self._context:
                 tokens = rendered
+        if continued:
+            begun = self._generated_start(tokens, continued, settings) or begun
         return EncodedConversation(tokens + begun, begun, reasoning_open, continued)
 
     def remember(
@@ -96,13 +98,10 @@ class History:
             meaning = meaning_of(checked_messages([whole]), functions(settings.tools))
         except LingEdgeError:  # it is past the limits on a message, which must not fail a reply that is already sent
             return
-        boundaries = self._files.boundaries(encoded.tokens)
-        if not boundaries or not meaning.accounts_for(written) or self._files.boundaries(generated_tokens):
+        if not meaning.accounts_for(written) or self._files.boundaries(generated_tokens):
             return
-        start = boundaries[-1]
-        prefix = _salted(settings.cache_salt)
-        prefix.update(array("i", encoded.tokens[:start]))
-        tokens = array("i", [*encoded.tokens[start:], *generated_tokens, *self._end_of_turn])
+        prefix, opening = self._split_at_last_turn(encoded.tokens, settings)
+        tokens = array("i", [*opening, *generated_tokens, *self._end_of_turn])
         reply = _Reply(tokens, meaning.answer, bool(meaning.reasoning))
         for each in (meaning, meaning._replace(reasoning="")):
             self._store(_key(prefix, each), reply)
@@ -117,6 +116,26 @@ class History:
         if not answer:
             return vocabulary.encode(reasoning), True
         return vocabulary.encode(reasoning + THINK_END + answer), False
+
+    def _generated_start(self, prompt: list[int], continued: Message, settings: ChatSettings) -> list[int]:
+        """Returns the tokens of a reply that was cut off in its answer, if the continued message is that reply."""
+        prefix, opening = self._split_at_last_turn(prompt, settings)
+        meaning = meaning_of([continued], {})
+        reply = self._find(_key(prefix, meaning))
+        if reply is None or not meaning.parts or reply.has_reasoning != bool(meaning.reasoning):
+            return []
+        turn = reply.tokens[: -len(self._end_of_turn)].tolist()
+        written = "".join(self._files.vocabulary.decode(turn))
+        # The model goes on from the last character, so here the white space at the end counts too.
+        is_same = turn[: len(opening)] == opening and THINK_END in written and written.endswith(continued["content"])
+        return turn[len(opening) :] if is_same else []
+
+    def _split_at_last_turn(self, prompt: list[int], settings: ChatSettings) -> tuple["hashlib._Hash", list[int]]:
+        """Returns the hash of what precedes the reply's role marker, and the tokens from that marker on."""
+        start = max(self._files.boundaries(prompt), default=0)
+        prefix = _salted(settings.cache_salt)
+        prefix.update(array("i", prompt[:start]))
+        return prefix, prompt[start:]
 
     def _runs(self, messages: list[Message], rendered: list[int]) -> Iterator[list[_Turn]]:
         """Yields each run of assistant messages, or nothing if the template is not of Ling's kind."""

@@ -243,3 +243,11 @@ def test_a_system_message_stays_where_it_stands(history):
     seen = generate(history, [QUESTION], WRITTEN, SENT)
     tokens = history.encode([QUESTION, SENT, {"role": "system", "content": "Hurry."}], PLAIN).tokens
     assert text(tokens[len(seen) :]).startswith("<|role_end|><role>SYSTEM</role>Hurry.<|role_end|>")
+
+
+@pytest.mark.parametrize(("content", "reused"), [("One, two,", True), ("One, two, ", False), ("One,  two,", False)])
+def test_a_reply_that_was_cut_off_goes_on_from_its_own_tokens(history, content, reused):
+    seen = generate(history, [QUESTION], "\nCount.\n</think>\nOne, two,", assistant("One, two,", "Count."))
+    tokens = history.encode([QUESTION, assistant(content, "Count.")], PLAIN).tokens
+    assert (tokens == seen) == reused
+    assert text(tokens).endswith(content)

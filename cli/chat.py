@@ -33,6 +33,9 @@ def chat(
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     think: Annotated[bool, typer.Option(help="Let the model reason before it answers.")] = True,
+    reasoning_budget: Annotated[
+        int | None, tokens_option(help="End the reasoning after this many tokens.", show_default="no limit")
+    ] = None,
     max_tokens: Annotated[
         int | None, tokens_option(help="Per reply, with its reasoning.", show_default="32768")
     ] = None,
@@ -75,7 +78,7 @@ def chat(
             notify=notify,
             progress=progress,
         )
-    conversation = Conversation(loaded, system, think, options)
+    conversation = Conversation(loaded, system, think, options, reasoning_budget)
     if prompt is None:
         conversation.run()
     elif not conversation.ask(prompt):

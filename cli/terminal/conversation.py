@@ -31,9 +31,12 @@ _HELP = {
 class Conversation:
     """A conversation keeps the messages so far, answers new ones, and carries out the commands that are typed."""
 
-    def __init__(self, model: "Model", system: str | None, think: bool, options: "Options") -> None:
+    def __init__(
+        self, model: "Model", system: str | None, think: bool, options: "Options", reasoning_budget: int | None = None
+    ) -> None:
         self._model = model
         self._think = think
+        self._reasoning_budget = reasoning_budget
         self._options = options
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self._messages = self._opening
@@ -81,7 +84,9 @@ class Conversation:
         if seed is not None:
             options["seed"] = seed + self._retries
         with Bars() as progress:
-            stream = self._model.stream(asked, think=self._think, progress=progress, **options)
+            stream = self._model.stream(
+                asked, think=self._think, reasoning_budget=self._reasoning_budget, progress=progress, **options
+            )
             finished = show_reply(stream)
         # A stopped reply is kept as far as it got, but half a retry must not replace a whole answer.
         keeps_part = stream.reply.usage.new_tokens > 0 and not self._retries

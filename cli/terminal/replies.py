@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ling_edge.cli.terminal.display import messages, printable, results
 
 if TYPE_CHECKING:
-    from ling_edge.chat.model import ReplyStream
+    from ling_edge.chat.reply import ReplyStream
 
 
 def show_reply(stream: "ReplyStream") -> bool:

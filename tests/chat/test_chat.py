@@ -62,10 +62,7 @@ def test_a_second_turn_remembers_and_reads_only_what_is_new(miniature, keep_reas
     turn = first.message if keep_reasoning else {"role": "assistant", "content": first.content}
     second = miniature.chat([user("My name is Alice."), turn, user("What is my name?")], temperature=0)
     assert second.content == "Your name is Alice."
-    reusable = first.usage.prompt_tokens
-    if keep_reasoning:
-        reusable += first.usage.new_tokens
-    assert second.usage.cached_tokens == reusable
+    assert second.usage.cached_tokens == first.usage.prompt_tokens + first.usage.new_tokens
     assert miniature.chat("What is my name?", temperature=0).content == "Your name is new to me."
 
 
@@ -150,7 +147,7 @@ def test_markers_are_tokens_in_a_template_and_text_in_a_message(pieces):
         (lambda model: model.logits([]), "empty"),
         (lambda model: model.logits([1792]), "between 0 and 1791"),
         (lambda model: model.logits([-1]), "between 0 and 1791"),
-        (lambda model: model.logits([1] * 8193), "8,193 tokens"),
+        (lambda model: model.logits([1] * 8193), "8193 tokens"),
         (lambda model: model.logits("Hi"), "flat list"),
         (lambda model: model.chat("Hi", max_new_tokens=3), "no option max_new_tokens"),
         (lambda model: model.chat("Hi", max_tokens=2.5), "whole number"),
@@ -159,7 +156,7 @@ def test_markers_are_tokens_in_a_template_and_text_in_a_message(pieces):
         (lambda model: model.generate("Hi", stop=[""]), "stop string"),
         (lambda model: model.chat([]), "empty"),
         (lambda model: model.chat([{"role": "robot", "content": "x"}]), "role"),
-        (lambda model: model.chat([user([{"type": "image_url"}])]), "must be a string"),
+        (lambda model: model.chat([user([{"type": "image_url"}])]), "no images"),
         (lambda model: model.chat("\udcff"), "UTF-8"),
     ],
 )

@@ -24,12 +24,14 @@ PATIENCE = 60  # seconds, after which a wait is a failure
 class ScriptedEngine(Engine):
     """This engine replies with the tokens of `script`, or raises it if it is an error.
 
-    Without a script, it runs the model.
+    Without a script, it runs the model. With `obeys` set, it follows the guide: it skips the tokens that are forbidden,
+    and writes those that are forced.
     """
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.script = None
+        self.obeys = False
         self.calls = []  # the prompt and the extras of each generation
         self.steps = 0  # scripted chunks of prompts, and scripted tokens
         self.entered = threading.Event()
@@ -47,11 +49,24 @@ class ScriptedEngine(Engine):
         for done in range(0, len(prompt) - 100, 100):
             progress("Reading the prompt", done, len(prompt))
             self._step()
-        for token in self.script[: sampling.max_tokens]:
+        script = list(self._guided(extras.guide)) if self.obeys and extras.guide else self.script
+        for token in script[: sampling.max_tokens]:
             self._step()
             usage.new_tokens += 1
             yield token
-        usage.finish = "length" if sampling.max_tokens <= len(self.script) else "stop"
+        usage.finish = "length" if sampling.max_tokens <= len(script) else "stop"
+
+    def _guided(self, guide):
+        for token in self.script:
+            forbidden = guide.forbidden()
+            while forbidden is not None and forbidden[token] and (~forbidden).sum() == 1:
+                forced = int(forbidden.byte().argmin())
+                guide.accept(forced)
+                yield forced
+                forbidden = guide.forbidden()
+            if forbidden is None or not forbidden[token]:
+                guide.accept(token)
+                yield token
 
     def _step(self):
         self.steps += 1

@@ -1,7 +1,7 @@
 """A model's text must not drive the terminal."""
 
-from ling_edge.chat.model import ReplyStream
-from ling_edge.chat.reply import Delta, Reply
+from ling_edge.chat.events import Text
+from ling_edge.chat.reply import Reply, ReplyStream
 from ling_edge.cli.terminal.display import printable
 from ling_edge.cli.terminal.replies import show_reply
 
@@ -11,6 +11,6 @@ def test_control_sequences_do_not_reach_a_terminal():
 
 
 def test_a_piped_reply_loses_its_control_characters(capsys):
-    deltas = [Delta("content", "a\x1b"), Delta("content", "[2J\t[red]b")]
-    show_reply(ReplyStream(Reply(), iter(deltas)))
+    events = [Text("a\x1b"), Text("[2J\t[red]b")]
+    show_reply(ReplyStream(Reply(), events))
     assert capsys.readouterr().out == "a[2J\t[red]b\n"

@@ -1,0 +1,1 @@
+"""The reply parser, which is fed tokens and emits events."""

@@ -1,0 +1,1 @@
+"""Runs real coding agents against the server. See docs/agents.md."""

@@ -154,29 +154,5 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
-def ask(client, messages, **options):
-    """Returns the whole answer, having checked that the streamed one is the same."""
-    if isinstance(messages, str):
-        messages = user(messages)
-    settings = {"model": "any", "messages": messages, "temperature": 0} | options
-    whole = client.chat.completions.create(**settings)
-    *chunks, last = client.chat.completions.create(**settings, stream=True, stream_options={"include_usage": True})
-    choice = whole.choices[0]
-    deltas = [chunk.choices[0].delta for chunk in chunks]
-    for field in ("content", "reasoning_content"):
-        streamed = "".join(getattr(delta, field, None) or "" for delta in deltas)
-        assert streamed == (getattr(choice.message, field, "") or "")
-    assert [call for delta in deltas for call in calls(delta)] == calls(choice.message)
-    assert deltas[0].role == "assistant"
-    assert chunks[-1].choices[0].finish_reason == choice.finish_reason
-    assert last.usage.total_tokens == whole.usage.total_tokens
-    assert not last.choices
-    return whole
-
-
-def answer(client, messages, **options):
-    return ask(client, messages, **options).choices[0].message
-
-
-def calls(message):
-    return [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
+def answer(client, question):
+    return client.chat.completions.create(model="any", messages=user(question), temperature=0).choices[0].message

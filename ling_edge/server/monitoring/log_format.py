@@ -37,11 +37,10 @@ def _places(error: BaseException) -> str:
 
 @contextmanager
 def logging_to(notify: Notify) -> Iterator[None]:
-    """Shows the lines of requests, the adapters' notices, and the errors of the server and of uvicorn."""
+    """Shows the lines of requests, the adapters' notices, and the warnings of this package and of uvicorn."""
     handler = _Handler(notify)
-    ours = logging.getLogger("ling_edge.server")
-    ours.setLevel(logging.INFO)
-    loggers = (ours, logging.getLogger("uvicorn"))
+    logging.getLogger("ling_edge.server").setLevel(logging.INFO)
+    loggers = (logging.getLogger("ling_edge"), logging.getLogger("uvicorn"))
     for logger in loggers:
         logger.addHandler(handler)
     try:

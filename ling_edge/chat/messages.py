@@ -93,8 +93,11 @@ def _question(message: Message) -> Message:
     parts = _parts(message["content"])
     for part in parts:
         if medium := _medium(part):
+            # These opening words make Claude Code drop the attachment. Otherwise it merges it into each later message.
+            kind = "image" if medium == _MEDIA["image"] else "PDF or other attachment"
             raise LingEdgeError(
-                f"{medium} is in the newest user message, and Ling takes no images or files. Send only text."
+                f"Could not process {kind}. {medium} is in the newest user message, and Ling takes no images or files. "
+                "Send only text."
             )
     if any(_part_text(part) is None for part in parts):
         raise LingEdgeError("A message's content must be a string or a list of text parts. Ling takes no images.")

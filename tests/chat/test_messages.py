@@ -93,7 +93,7 @@ def test_an_old_message_keeps_its_text_and_is_not_refused(message, shown):
     "after", [[], [{"role": "system", "content": "Hurry."}], [{"role": "assistant", "content": "I"}]]
 )
 def test_an_image_in_the_newest_user_message_is_refused(after):
-    with pytest.raises(LingEdgeError, match="An image is in the newest user message"):
+    with pytest.raises(LingEdgeError, match=r"^Could not process image\. An image is in the newest user message"):
         checked_messages([{"role": "user", "content": [LOOK, IMAGE]}, *after])
 
 

@@ -138,7 +138,7 @@ def run_evaluation(client: Client, workspace: Workspace, model: Path) -> list[st
     rows = [{"start": f"{n}, {n + 1}, {n + 2},", "choices": [str(n + 3), str(n)]} for n in range(1, 5)]
     (workspace.project / "counting.jsonl").write_text("\n".join(map(json.dumps, rows)))
     command = client.command(workspace.home)
-    command = command.replace("inclusionAI/Ling-3.0-tiny", str(model)).replace("gsm8k", "toy_choice,toy_writing")
+    command = command.replace("inclusionAI/Ling-3.0-flash", str(model)).replace("gsm8k", "toy_choice,toy_writing")
     result = workspace.shell(command)
     print(result.stdout)
     return [result.stderr] if result.returncode else []
@@ -165,7 +165,9 @@ def main() -> None:
             shutil.copyfile(options.template, model / "chat_template.jinja")
         if options.npm:  # the packages' install scripts start the agents, so they run in here too
             installer = Workspace(work / "npm", programs)
-            installer.shell(f"npm rebuild --offline --prefix {shlex.quote(str(options.npm.absolute()))}")
+            result = installer.shell(f"npm rebuild --offline --prefix {shlex.quote(str(options.npm.absolute()))}")
+            if result.returncode:
+                sys.exit(result.stderr)
         with server(work, model):
             for key in options.clients or ["claude", "codex", "opencode"]:
                 client = CLIENTS[key]

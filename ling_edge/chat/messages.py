@@ -41,11 +41,11 @@ def checked_messages(messages: str | Sequence[Message]) -> list[Message]:
         return [{"role": "user", "content": messages}]
     if not messages or not isinstance(messages, Sequence):
         raise LingEdgeError("The conversation is empty or not a list. Give a list of at least one message.")
-    roles = [_role(number, message) for number, message in enumerate(messages, 1)]
+    sent: Sequence[Any] = messages
+    roles = [_role(number, message) for number, message in enumerate(sent, 1)]
     newest = _newest_user_message(roles)
     normalized = [
-        _question(messages[place]) if place == newest else _message(role, messages[place])
-        for place, role in enumerate(roles)
+        _question(message) if place == newest else _message(roles[place], message) for place, message in enumerate(sent)
     ]
     checked: list[Message] = []
     for role, run in groupby(normalized, key=lambda message: message["role"]):

@@ -24,7 +24,7 @@ _CONSTRAINTS = {"enum", "format", "not", "if", "then", "else", "$dynamicRef", "$
 _CONSTRAINTS.update(*_KEYWORDS.values())
 _TYPES = {name: name for name in ("string", "number", "integer", "boolean", "null", "array", "object")}
 _TYPES |= dict(str="string", float="number", int="integer", bool="boolean", list="array", dict="object")
-_MOST_STEPS = 100_000  # unions within an allOf multiply, so a small schema can have any number of alternatives
+MOST_STEPS = 100_000  # unions within an allOf multiply, so a small schema can have any number of alternatives
 
 
 class _Conjunction(NamedTuple):
@@ -34,7 +34,7 @@ class _Conjunction(NamedTuple):
     rest: "_Conjunction | None"
 
 
-def alternatives(schema: Any, root: Schema) -> Iterator[Schema]:
+def alternatives(schema: Any, root: Schema, most_steps: int = MOST_STEPS) -> Iterator[Schema]:
     """Yields the schemas that a value may follow, with references, unions and `allOf` resolved.
 
     Each has one type at most, and its constants in `enum`. If there are too many, the last stands for all the rest.
@@ -42,7 +42,7 @@ def alternatives(schema: Any, root: Schema) -> Iterator[Schema]:
     pending: list[tuple[Schema, _Conjunction | None]] = [({}, _Conjunction(schema, None))]
     seen: dict[tuple[int, int, int], object] = {}  # the values keep the ids in use
     steps = 0
-    while pending and steps < _MOST_STEPS:
+    while pending and steps < most_steps:
         known, remaining = pending.pop()
         steps += 1
         if remaining is None:

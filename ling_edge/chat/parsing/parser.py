@@ -64,7 +64,7 @@ class ReplyParser:
         self._reader: CallReader | None = None
         self._retracted_until = 0  # a position; code before it is not searched for calls again, which bounds the time
         self._has_quoted_end = False
-        self._awaits_think_end = False  # a call has ended the reasoning, and the model may still close it
+        self._awaits_think_end = False  # a call or the budget has ended the reasoning, and the model may still close it
         self._reasoning_end: int | None = None if form.reasoning_open else 0
         self._is_broken = False
         self.call_count = 0
@@ -183,6 +183,7 @@ class ReplyParser:
             self._read_think_end(piece)
         elif piece.tag is Tag.THINK_END and self._awaits_think_end and not self._markdown.in_code:
             self._awaits_think_end = False
+            self._events += self._prose.end_section()
         elif piece.tag is Tag.CALL and self._may_open_call(piece):
             in_code = self._markdown.in_code
             is_tentative = in_code or self.in_reasoning or self._markdown.last in _MID_SENTENCE
@@ -221,6 +222,7 @@ class ReplyParser:
         markdown = self._markdown
         if not markdown.in_code or self._is_spent(piece.position):
             self._end_reasoning(piece.position)
+            self._awaits_think_end = self._is_spent(piece.position)
         elif not self._form.is_forced:
             self._held_end = _HeldEnd(markdown.at_tag(), [piece])
             self._held_end.markdown.take(piece.text)
@@ -250,6 +252,8 @@ class ReplyParser:
             self._end_reasoning(tag.position)
         else:
             self._show(tag.text)
+            # All but the last piece stand in the same code, so their tags need not be weighed again.
+            following[:-1] = [each._replace(tag=None) if each.tag is Tag.THINK_END else each for each in following[:-1]]
         self._read_again(following)
 
     def _end_reasoning(self, position: int) -> None:

@@ -116,7 +116,7 @@ class Markdown:
             self.closed += 1
 
     def _could_only_open(self, following: str) -> bool:
-        starts_word = following.isascii() and following.isalnum() and self._before_run != ">"
+        starts_word = following.isascii() and following.isalnum()
         return starts_word or (self._before_run == " " and not following.isspace())
 
     def _meet_fence_mark(self, fence: _Code, run: _Code, following: str) -> None:

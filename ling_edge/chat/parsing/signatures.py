@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ling_edge.chat.parsing.values import ValueType
-from ling_edge.chat.schemas import Schema, alternatives, listed, properties
+from ling_edge.chat.schemas import MOST_STEPS, Schema, alternatives, listed, properties
 
 _MOST_VARIANTS = 500
 
@@ -13,10 +13,11 @@ _MOST_VARIANTS = 500
 class Variant:
     """A variant is one of the objects that a tool's parameters allow. Most tools have only one."""
 
-    def __init__(self, schema: Schema, root: Schema, strict: bool) -> None:
+    def __init__(self, schema: Schema, root: Schema, strict: bool, most_steps: int) -> None:
         self._schema = schema
         self._root = root
         self._strict = strict
+        self._most_steps = most_steps  # for reading the schema of one value
         self._types: dict[str | None, ValueType] = {}
         self.required = dict.fromkeys(key for key in listed(schema, "required") if isinstance(key, str))
         self.keys = dict.fromkeys(map(str, properties(schema))) | self.required
@@ -28,7 +29,7 @@ class Variant:
         named = key if key in properties(self._schema) else None
         if named not in self._types:
             schema = self._schema.get("additionalProperties") if named is None else properties(self._schema)[key]
-            self._types[named] = ValueType(list(alternatives(schema, self._root)), self._strict)
+            self._types[named] = ValueType(list(alternatives(schema, self._root, self._most_steps)), self._strict)
         return self._types[named]
 
     def next_keys(self, written: frozenset[str]) -> Iterator[str]:
@@ -58,7 +59,7 @@ class Signature:
         objects = [each for each in alternatives(root, root) if each.get("type", "object") == "object"]
         if not 0 < len(objects) <= _MOST_VARIANTS:
             objects = [{**root, "additionalProperties": True}]
-        return tuple(Variant(each, root, self.strict) for each in objects)
+        return tuple(Variant(each, root, self.strict, MOST_STEPS // len(objects)) for each in objects)
 
 
 class Filled(NamedTuple):

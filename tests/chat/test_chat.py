@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 import ling_edge
+from ling_edge.chat.events import CallEnd, CallStart, Finish, Reasoning
 from ling_edge.chat.files import ChatFiles
 from ling_edge.chat.model import Model
 from ling_edge.chat.vocabulary import Vocabulary
@@ -64,6 +65,51 @@ def test_a_second_turn_remembers_and_reads_only_what_is_new(miniature, keep_reas
     assert second.content == "Your name is Alice."
     assert second.usage.cached_tokens == first.usage.prompt_tokens + first.usage.new_tokens
     assert miniature.chat("What is my name?", temperature=0).content == "Your name is new to me."
+
+
+def test_a_call_arrives_as_events_and_drafts_do_not_change_it(shared, quantized):
+    question = dict(messages=WEATHER_QUESTION, tools=[WEATHER_TOOL], temperature=0)
+    stream = shared.stream(**question)
+    events = [event for event in stream.events() if not isinstance(event, Reasoning)]
+    assert [events[0], *events[-2:]] == [CallStart("get_weather"), CallEnd(), Finish("tool_calls")]
+    assert json.loads("".join(event.text for event in events[1:-2])) == {"city": "Paris", "days": 2}
+    assert 0 < stream.reply.reasoning_tokens < stream.reply.usage.new_tokens
+    assert ling_edge.load(quantized("miniature"), drafts=False).chat(**question).message == stream.reply.message
+
+
+def test_a_model_that_knows_another_tool_is_held_to_the_one_on_offer(shared):
+    parameters = {"properties": {"outdoors": {"type": "boolean"}}, "required": ["outdoors"]}
+    tools = [WEATHER_TOOL, {"name": "get_forecast", "parameters": parameters}]
+    choice = {"allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "get_forecast"}}]}}
+    eager = {shared.encode("<tool_call>")[0]: 30, shared.encode("get")[0]: 30}
+    settings = dict(tools=tools, tool_choice=choice, parallel_tool_calls=False, logit_bias=eager, temperature=0)
+    [call] = shared.chat(WEATHER_QUESTION, think=False, max_tokens=60, **settings).tool_calls
+    assert call["function"]["name"] == "get_forecast"
+    assert type(call["function"]["arguments"]["outdoors"]) is bool
+
+
+@pytest.mark.parametrize(("budget", "max_tokens", "spent"), [(0, 40, 0), (4, 40, 4), (1000, 8, 6)])
+def test_a_reasoning_budget_leaves_room_for_an_answer(shared, budget, max_tokens, spent):
+    reply = shared.chat("What is 2 + 3?", reasoning_budget=budget, max_tokens=max_tokens, temperature=0)
+    assert reply.reasoning_tokens == spent
+    assert reply.content
+
+
+@pytest.mark.parametrize(
+    ("begun", "reasoning", "content"),
+    [
+        ({"content": "2 + 3 =", "reasoning_content": "I need to add. 2 + 3 = 5."}, "", " 5."),
+        ({"content": "", "reasoning_content": "I need to add."}, " 2 + 3 = 5.", "2 + 3 = 5."),
+    ],
+)
+def test_a_last_assistant_message_is_continued(shared, begun, reasoning, content):
+    reply = shared.chat([user("What is 2 + 3?"), {"role": "assistant", **begun}], temperature=0)
+    assert (reply.reasoning, reply.content) == (reasoning, content)
+
+
+def test_a_salt_keeps_a_prompt_from_other_salts(shared):
+    usages = [shared.chat("Hello", cache_salt=salt, max_tokens=1).usage for salt in ("one", "two", "one")]
+    assert [usage.cached_tokens for usage in usages] == [0, 0, usages[0].prompt_tokens]
 
 
 def test_a_long_reply_outgrows_the_cache(shared):
@@ -154,6 +200,9 @@ def test_markers_are_tokens_in_a_template_and_text_in_a_message(pieces):
         (lambda model: model.chat([{"role": "assistant", "tool_calls": ["x"]}]), "must be dicts"),
         (lambda model: model.chat("Hi", tools=[WEATHER_TOOL], tool_choice="none", logit_bias=[1]), "must be a dict"),
         (lambda model: model.generate("Hi", stop=[""]), "stop string"),
+        (lambda model: model.chat("Hi", reasoning_budget=-1), "reasoning_budget must"),
+        (lambda model: model.chat("Hi", cache_salt=7), "cache_salt must"),
+        (lambda model: model.chat("Hi", tool_choice="required"), "tool_choice must"),
         (lambda model: model.chat([]), "empty"),
         (lambda model: model.chat([{"role": "robot", "content": "x"}]), "role"),
         (lambda model: model.chat([user([{"type": "image_url"}])]), "no images"),

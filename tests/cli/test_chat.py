@@ -37,6 +37,14 @@ def test_max_tokens_bounds_the_answer(quantized):
     assert "cut off" in result.err
 
 
+def test_a_reasoning_budget_cuts_the_thinking_short(quantized):
+    options = ["--prompt", "What is 9 - 4?", "--temperature", 0, "--max-tokens", 40, "--reasoning-budget", 2]
+    result = ling("chat", quantized("miniature"), *options)
+    assert "I need" in result.err
+    assert "I need to subtract." not in result.err
+    assert result.out.strip()
+
+
 @pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")
 def test_asking_for_cuda_without_it_says_why_before_any_work(checkpoint, tmp_path):
     assert "CUDA cannot be used: " in refused("chat", checkpoint(), "--device", "cuda", "--prompt", "Hi")

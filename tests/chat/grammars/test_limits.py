@@ -121,6 +121,16 @@ def test_tools_have_the_same_limits(model, strict):
         model.chat("Hello", tools=[tool(holding(BOOLEAN), strict)] * 20_000)
 
 
+def test_a_strict_tool_past_the_limits_is_still_held_to_its_keys(model, caplog):
+    parameters = holding(BOOLEAN)
+    parameters["properties"]["b"] = {"pattern": " the" * 2501}
+    closing = {model.encode("</tool_call>")[0]: 100}
+    settings = dict(think=False, tool_choice="required", parallel_tool_calls=False, logit_bias=closing)
+    [call] = model.chat("Hello", tools=[tool(parameters, strict=True)], **settings).tool_calls
+    assert list(call["function"]["arguments"]) == ["a"]
+    assert "only to their names and keys" in caplog.text
+
+
 def answer_with(model, constant):
     """Returns the reply under a schema that allows only the constant. Each new constant needs a child process."""
     return json.loads(model.chat("Hello", think=False, schema={"const": constant}).content)

@@ -190,6 +190,9 @@ def _calls(message: Message) -> list[dict[str, Any]]:
 
 
 def _call(call: Any) -> dict[str, Any]:
+    match call:
+        case {"custom": {"name": name, "input": text}}:  # the call of a tool that takes free text
+            call = {**call, "function": {"name": name, "arguments": {"input": text}}}
     function = _function(call)
     if function is None:
         raise LingEdgeError(_CALLS_FORM)

@@ -3,15 +3,16 @@
 import codecs
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.integrity import refuse_pointer
 
+MOST_CONTINUATION_BYTES = 3  # of a character in UTF-8
 # A lone surrogate cannot occur in valid text, so it can mark what follows as typed by someone, not by the template.
 _AS_TEXT = "\ud800"
 # These tags are not special, so the tokenizer finds them in any text that is not cut inside them.
@@ -74,8 +75,33 @@ class Vocabulary:
 
     def decode(self, tokens: Iterable[int]) -> Iterator[str]:
         """Yields a piece of text for each token, which is empty while a character's bytes are incomplete."""
-        stream = DecodeStream(skip_special_tokens=False)
-        return (stream.step(self.tokenizer, token) or "" for token in tokens)
+        return map(TextDecoder(self.tokenizer).take, tokens)
+
+
+class TextDecoder:
+    """This decodes byte-level tokens one by one. The library's stream takes quadratic time on a run of U+FFFD."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._decode = partial(tokenizer.decode, skip_special_tokens=False)
+        self.held: list[int] = []  # the tokens whose text ends in U+FFFD, which may be an unfinished character
+
+    def take(self, token: int) -> str:
+        self.held.append(token)
+        text = self._decode(self.held)
+        if not text.endswith("\ufffd"):
+            self.held = []
+            return text
+        tail = self.held[-MOST_CONTINUATION_BYTES:]  # an unfinished character lies within these
+        settled = self._decode(self.held[: -len(tail)])
+        if settled + self._decode(tail) != text:  # the cut would split a character
+            return ""
+        self.held = tail
+        return settled
+
+    def flush(self) -> str:
+        text = self._decode(self.held)
+        self.held = []
+        return text
 
 
 def require_unicode(text: str) -> str:

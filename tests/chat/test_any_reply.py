@@ -81,7 +81,8 @@ def test_a_reply_is_the_same_however_its_text_is_split_into_tokens(script, think
 
 @often
 @given(st.lists(st.sampled_from([*CALLS, *WORDS, "`", " ", '"', Tag.THINK_END])).map("".join), st.booleans())
-def test_nothing_in_a_closed_fence_is_sent(script, think):
+def test_nothing_in_a_fence_is_sent(script, think):
+    assert not parse(f"So:\n~~~\n{script}", think=False).calls
     assert not parse(f"So:\n~~~\n{script}\n~~~\nDone.", think=think).calls
 
 
@@ -116,7 +117,8 @@ def test_under_the_guide_every_call_that_opens_is_finished(script, request_setti
     check_calls(reply)
     assert all(arguments.keys() <= KEYS[name][1] for name, arguments in reply.calls)
     if reply.finish == "length":
-        # The one way out of a call is after a value has quoted a closing tag. A call in open code has no guide.
+        # The one way out of a call is after a value has quoted a closing tag.
+        # Open code may hide a call from the guide.
         assert re.search(r"</tool_call>\s*\Z" if is_guided else "`", "".join(FILES.vocabulary.decode(tokens)))
     else:
         assert reply.calls or choice == "auto"

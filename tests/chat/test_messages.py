@@ -80,6 +80,7 @@ def test_arguments_that_are_no_object_are_shown_as_they_were_sent(arguments):
         ({"role": "tool"}, "<tool_response>\n\n</tool_response>"),
         ({"role": "tool", "content": "half \ud83e"}, "half \ufffd"),
         (calling('{"text": "half \\ud83e"}'), "half \ufffd"),
+        ({"role": "assistant", "tool_calls": [{"custom": {"name": "patch", "input": "+a"}}]}, "<arg_value>+a<"),
         (calling({"path": "a"}, name=None), "<tool_call>unnamed"),
     ],
 )

@@ -77,6 +77,8 @@ class ReplyGuide:
             return self._in_call(call)
         if parser.must_end_reasoning:
             return self._masks.allowing(Words.NONE, [Tag.THINK_END])
+        if parser.has_closed_after_call:
+            return self._after_breaks([Tag.CALL], ends=True) if self._form.is_forced else None
         if parser.follows_tentative_call:
             if self._form.one_call:
                 return self._masks.allowing(Words.ALL, _MARKUP - {Tag.CALL}, ends=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ling_edge.chat.parsing.tags import ROLE_MARKERS, Tag, tag_tokens
 
 _CACHED_MASKS = 128  # of 157 kB each
-_STARTS_CALL = re.compile(rb'[\w<]|\{"')  # a name, or a call in another model's format
+_STARTS_CALL = re.compile(rb"[\w<{\r\n]")  # a name, one on the next line, or a call in another model's format
 
 
 class Words(Enum):

@@ -1,7 +1,7 @@
 """Reads one tool call, from just after its opening tag.
 
 The guide keeps the model from leaving a tag out. The reader still mends such a call where its meaning is plain, since
-no guide holds a call that might be a quotation.
+no guide holds a call while it is unknown whether a `</think>` before it was quoted.
 """
 
 import re

@@ -17,11 +17,10 @@ from ling_edge.chat.parsing.prose import ProseWriter, merged
 from ling_edge.chat.parsing.quoting import Markdown
 from ling_edge.chat.parsing.stops import StopStrings
 from ling_edge.chat.parsing.tags import ROLE_MARKERS, Piece, PieceDecoder, Tag
+from ling_edge.chat.vocabulary import MOST_CONTINUATION_BYTES
 
 _MOST_HELD = 256  # pieces after a `</think>` in code. If the code has not closed by then, its opening mark was stray.
-_MOST_CONTINUATION_BYTES = 3  # of a character in UTF-8
-_MID_SENTENCE = " \t\"'“‘(（"  # the template puts none of these before a call
-_SENTENCE_ENDS = ".!?\n。！？"
+_BEFORE_MENTION = " \t\"'“‘「『(（[【*"
 
 
 @dataclass
@@ -37,12 +36,12 @@ class _HeldEnd:
 class _Calls:
     """This is a call that is being read, or a run of calls that the model may only be quoting or considering."""
 
-    in_code: bool
     is_tentative: bool
     pieces: list[Piece] = field(default_factory=list)  # those whose events have not been emitted
     events: list[Event] = field(default_factory=list)
     start: int = 0  # of the newest call, among the pieces
     gap: str = ""  # the text after the last whole call
+    think_end: int | None = None  # the place among the pieces of a `</think>` that follows the last call
 
 
 class ReplyParser:
@@ -62,9 +61,8 @@ class ReplyParser:
         self._held_end: _HeldEnd | None = None
         self._calls: _Calls | None = None
         self._reader: CallReader | None = None
-        self._retracted_until = 0  # a position; code before it is not searched for calls again, which bounds the time
         self._has_quoted_end = False
-        self._awaits_think_end = False  # a call or the budget has ended the reasoning, and the model may still close it
+        self._awaits_think_end = False  # the reasoning may have been ended too early, so the model may still close it
         self._reasoning_end: int | None = None if form.reasoning_open else 0
         self._is_broken = False
         self.call_count = 0
@@ -84,22 +82,27 @@ class ReplyParser:
 
     @property
     def call(self) -> CallReader | None:
-        """The open call, unless it stands in code or its tag may only be mentioned in a sentence."""
+        """The open call, unless its tag may only be mentioned in a sentence."""
         calls, reader = self._calls, self._reader
-        if calls is None or reader is None or calls.in_code:
+        if calls is None or reader is None:
             return None
-        is_mention = reader.place is Place.NAME and calls.start == 0 and self._markdown.last in _MID_SENTENCE
-        return None if is_mention else reader
+        could_be_mention = self._markdown.last in _BEFORE_MENTION and not self._markdown.begins_sentence
+        return None if reader.place is Place.NAME and calls.start == 0 and could_be_mention else reader
 
     @property
     def follows_tentative_call(self) -> bool:
-        """Whether a whole call will be sent unless prose follows it."""
-        return self._calls is not None and self._reader is None and not self._calls.in_code
+        """Whether a whole call will be sent if the turn ends here."""
+        return self._calls is not None and self._reader is None
+
+    @property
+    def has_closed_after_call(self) -> bool:
+        """Whether `</think>` has followed a tentative call, so that any answer shows that call to be a draft."""
+        return self._calls is not None and self._calls.think_end is not None
 
     @property
     def must_end_reasoning(self) -> bool:
         """Whether the budget is spent. A character, a call and a `</think>` that may be real run their course."""
-        grace = _MOST_CONTINUATION_BYTES if self.in_character else 0
+        grace = MOST_CONTINUATION_BYTES if self.in_character else 0
         is_spent = self._is_spent(self._decoder.count - grace)
         return self.in_reasoning and is_spent and not (self._calls or self._held_end)
 
@@ -158,8 +161,9 @@ class ReplyParser:
                 self._release_end(self._held_end, is_real=not is_cut_off)
             elif calls is None:
                 return
-            elif calls.in_code and is_cut_off:
-                self._retract(calls)
+            elif is_cut_off and calls.is_tentative and (reader is None or calls.start > 0):
+                self._reader = None  # so that an unfinished call is not read again
+                self._retract(calls)  # the model has not shown that it meant the whole ones
             elif reader is None:
                 self._confirm(calls)
             elif is_cut_off:
@@ -182,12 +186,9 @@ class ReplyParser:
         if piece.tag is Tag.THINK_END and self.in_reasoning:
             self._read_think_end(piece)
         elif piece.tag is Tag.THINK_END and self._awaits_think_end and not self._markdown.in_code:
-            self._awaits_think_end = False
-            self._events += self._prose.end_section()
-        elif piece.tag is Tag.CALL and self._may_open_call(piece):
-            in_code = self._markdown.in_code
-            is_tentative = in_code or self.in_reasoning or self._markdown.last in _MID_SENTENCE
-            self._calls = _Calls(in_code, is_tentative)
+            self._close_thinking(piece)
+        elif piece.tag is Tag.CALL and self._form.tools and not self._markdown.quotes_call:
+            self._calls = _Calls(is_tentative=self._is_call_in_doubt())
             self._open_call(self._calls, piece)
         else:
             self._show(piece.text)
@@ -221,12 +222,12 @@ class ReplyParser:
     def _read_think_end(self, piece: Piece) -> None:
         markdown = self._markdown
         if not markdown.in_code or self._is_spent(piece.position):
-            self._end_reasoning(piece.position)
+            self._close_thinking(piece)
             self._awaits_think_end = self._is_spent(piece.position)
         elif not self._form.is_forced:
             self._held_end = _HeldEnd(markdown.at_tag(), [piece])
             self._held_end.markdown.take(piece.text)
-        elif markdown.last in _SENTENCE_ENDS or (self._has_quoted_end and markdown.last != "`"):
+        elif markdown.begins_sentence or (self._has_quoted_end and markdown.last != "`"):
             # A grammar holds the very next token, so it cannot wait. Ending too early does less harm than too late.
             self._end_reasoning(piece.position)
         else:
@@ -235,6 +236,10 @@ class ReplyParser:
 
     def _read_after_held_end(self, held: _HeldEnd, piece: Piece) -> None:
         held.pieces.append(piece)
+        begins_block = held.markdown.last == "\n" or len(held.pieces) == 2
+        if piece.tag is Tag.CALL and begins_block and not held.markdown.in_fence:
+            self._release_end(held, is_real=True)  # so that the guide holds the call
+            return
         held.holds_call |= piece.tag is Tag.CALL
         for character in piece.text:
             held.markdown.take(character)
@@ -250,11 +255,19 @@ class ReplyParser:
         tag, *following = held.pieces
         if is_real:
             self._end_reasoning(tag.position)
+            self._awaits_think_end = True
         else:
             self._show(tag.text)
             # All but the last piece stand in the same code, so their tags need not be weighed again.
             following[:-1] = [each._replace(tag=None) if each.tag is Tag.THINK_END else each for each in following[:-1]]
         self._read_again(following)
+
+    def _close_thinking(self, tag: Piece) -> None:
+        if self.in_reasoning:
+            self._end_reasoning(tag.position)
+        else:
+            self._awaits_think_end = False
+            self._events += self._prose.end_section()
 
     def _end_reasoning(self, position: int) -> None:
         self._reasoning_end = position
@@ -263,14 +276,14 @@ class ReplyParser:
 
     # Calls
 
-    def _may_open_call(self, piece: Piece) -> bool:
-        """A call in code is real only if the code is never closed and the turn ends with the call."""
-        if not self._form.tools:
-            return False
-        if not self._markdown.in_code:
-            return True
-        is_searched = piece.position < self._retracted_until
-        return not (self._markdown.introduces_call or self._form.is_forced or is_searched)
+    @property
+    def _may_be_thinking(self) -> bool:
+        return self.in_reasoning or (self._awaits_think_end and not self._form.is_forced)
+
+    def _is_call_in_doubt(self) -> bool:
+        """Says whether a call that opens here might be one that the model only shows or considers."""
+        markdown = self._markdown
+        return self._may_be_thinking or markdown.in_code or markdown.last in " \t" or not markdown.begins_sentence
 
     def _open_call(self, calls: _Calls, tag: Piece) -> None:
         calls.start = len(calls.pieces)
@@ -285,12 +298,10 @@ class ReplyParser:
         else:
             calls.pieces.append(piece)
         self._note_call_events(calls, reader, events)
-        if self._reader and calls.in_code and self.in_reasoning and self._is_spent(piece.position):
-            self._retract(calls)
 
     def _note_call_events(self, calls: _Calls, reader: CallReader, events: list[Event]) -> None:
         calls.events += events
-        if reader.place is Place.NO_CALL or (reader.place is Place.BROKEN and calls.in_code):
+        if reader.place is Place.NO_CALL:
             self._retract(calls)
         elif reader.place is Place.BROKEN and calls.is_tentative and calls.pieces[-1].tag is Tag.THINK_END:
             self._retract(calls)  # the model has thought better of it
@@ -304,15 +315,15 @@ class ReplyParser:
             self._emit(calls)
 
     def _read_after_call(self, calls: _Calls, piece: Piece) -> None:
-        """A tentative call is real if another call, the end of the reasoning or the end of the turn follows it."""
-        if piece.tag is Tag.CALL and not calls.gap:
+        """Tentative calls are real if they end the turn. Only a `</think>` may come after them."""
+        is_adjacent = not calls.gap and calls.think_end is None
+        if is_adjacent and piece.tag is Tag.CALL:
             self._open_call(calls, piece)
             return
-        if piece.tag is Tag.THINK_END and self.in_reasoning and not (calls.in_code or calls.gap):
-            self._confirm(calls)
-            self._awaits_think_end = False
-            return
         calls.pieces.append(piece)
+        if is_adjacent and piece.tag is Tag.THINK_END and self._may_be_thinking:
+            calls.think_end = len(calls.pieces) - 1
+            return
         calls.gap = (calls.gap + piece.text).lstrip()
         if calls.gap.startswith(Tag.TURN_END):
             self._confirm(calls)
@@ -323,7 +334,6 @@ class ReplyParser:
     def _emit(self, calls: _Calls) -> None:
         if self.in_reasoning:
             self._end_reasoning(calls.pieces[0].position)
-            self._awaits_think_end = True
         self._events += self._prose.end_section()
         for event in calls.events:
             if self.has_ended:
@@ -348,10 +358,13 @@ class ReplyParser:
 
     def _retract(self, calls: _Calls) -> None:
         """Shows as text what was read as calls. An unfinished one may have swallowed real tags, so it is read again."""
-        end = calls.start + 1 if self._reader else len(calls.pieces) - 1
+        deciding = calls.think_end or len(calls.pieces) - 1  # the first piece that may be more than text
+        end = calls.start + 1 if self._reader else deciding
         self._calls = None
         self._reader = None
-        self._retracted_until = calls.pieces[-1].position
         self._show("".join(piece.text for piece in calls.pieces[:end]))
         self._markdown.note_quoted_call()
+        if calls.think_end:
+            self._close_thinking(calls.pieces[end])
+            end += 1
         self._read_again(calls.pieces[end:])

@@ -4,7 +4,9 @@ from copy import copy
 from dataclasses import dataclass, replace
 
 _FENCE_LENGTH = 3
-_MARKUP_LANGUAGES = ("xml", "html")
+_SENTENCE_ENDS = frozenset(".!?。！？")
+_CODE_INDENT = 4
+_LONGEST_TILDE_FENCE = 4
 _LONGEST_LABEL = 30
 _LONGEST_RUN = 30
 
@@ -31,6 +33,7 @@ class Markdown:
         self._run = ""  # the marks at the end of the text, whose meaning depends on what follows them
         self._before_run = "\n"
         self._line_is_blank = True  # before the run
+        self._margin: str | None = ""  # the line so far, while it has only indentation and the marks of a block quote
         self._last_visible = ""  # the last character that is neither white space nor a mark
         self.last = "\n"  # character
         self.closed = 0  # counts the spans and fences that were closed
@@ -48,6 +51,7 @@ class Markdown:
                 self._end_line()
             else:
                 self._take_plain(character)
+            self._extend_margin(character)
             self.last = character
 
     def at_tag(self) -> "Markdown":
@@ -66,10 +70,27 @@ class Markdown:
         return self._code is not None
 
     @property
-    def introduces_call(self) -> bool:
-        """Whether the open code was plainly opened to show a call, so that a call is quoted even if it never closes."""
+    def in_fence(self) -> bool:
+        return self._code is not None and self._code.is_fence
+
+    @property
+    def begins_sentence(self) -> bool:
+        """Whether the text ends where a line begins or a sentence has ended."""
+        return self._line_is_blank or (self._last_visible in _SENTENCE_ENDS and self.last not in "`~")
+
+    @property
+    def quotes_call(self) -> bool:
+        """Whether a call here is quoted, whatever follows it. In a span, whose mark may be stray, it need not be."""
+        if self._margin and (">" in self._margin or len(self._margin.expandtabs(_CODE_INDENT)) >= _CODE_INDENT):
+            return True
         code = self._code
-        return bool(code and (code.is_empty or code.holds_call or code.label.strip() in _MARKUP_LANGUAGES))
+        return code is not None and (code.is_fence or code.is_empty or code.holds_call or not self.begins_sentence)
+
+    def _extend_margin(self, character: str) -> None:
+        if character == "\n":
+            self._margin = ""
+        elif self._margin is not None:
+            self._margin = self._margin[:_LONGEST_RUN] + character if character in " \t>" else None
 
     def _take_plain(self, character: str) -> None:
         code = self._code
@@ -80,8 +101,7 @@ class Markdown:
         if code is None:
             return
         if not code.is_fence and code.length >= _FENCE_LENGTH and len(code.label) < _LONGEST_LABEL:
-            label = code.label + character
-            self._code = replace(code, label=label, is_empty=" " not in label.strip())
+            self._code = replace(code, label=code.label + character)
         elif code.is_empty and not is_space:
             self._code = replace(code, is_empty=False)
 
@@ -89,7 +109,7 @@ class Markdown:
         code = self._code
         if code and not code.is_fence:
             if code.length >= _FENCE_LENGTH and (code.begins_line or " " not in code.label.rstrip()):
-                self._code = replace(code, is_fence=True, is_empty=True)
+                self._code = replace(code, is_fence=True)
             elif self._line_is_blank or code.length >= _FENCE_LENGTH:  # a span ends with its paragraph
                 self._code = None
                 self.abandoned += 1
@@ -104,7 +124,7 @@ class Markdown:
         if code and code.is_fence:
             if run.mark == code.mark and run.length >= code.length:
                 self._meet_fence_mark(code, run, following)
-        elif run.mark == "~" and not could_be_fence:
+        elif run.mark == "~" and not (could_be_fence and _opens_tilde_fence(run, following)):
             return
         elif code is None:
             self._code = run
@@ -128,6 +148,11 @@ class Markdown:
             self._code = replace(fence, depth=fence.depth - 1) if fence.depth > 1 else None
             self.closed += 1
             self.abandoned += self._last_visible in (":", "：")  # a colon more likely introduces a new fence
+
+
+def _opens_tilde_fence(run: _Code, following: str) -> bool:
+    """Tracebacks, compilers and reStructuredText underline with tildes, and those runs are never closed."""
+    return run.length <= _LONGEST_TILDE_FENCE and (following.isspace() or following.isalpha())
 
 
 class SourceText:

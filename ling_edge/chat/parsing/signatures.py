@@ -1,6 +1,6 @@
 """Works out which keys a tool takes, and which of them a call may still write."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -28,9 +28,15 @@ class Variant:
     def value_type(self, key: str) -> ValueType:
         named = key if key in properties(self._schema) else None
         if named not in self._types:
-            schema = self._schema.get("additionalProperties") if named is None else properties(self._schema)[key]
+            schema = self._other_values() if named is None else properties(self._schema)[key]
             self._types[named] = ValueType(list(alternatives(schema, self._root, self._most_steps)), self._strict)
         return self._types[named]
+
+    def _other_values(self) -> Schema:
+        """Keys are not matched against patterns, which could take any time. A value may follow any pattern's schema."""
+        patterns = self._schema.get("patternProperties")
+        schemas = [self._schema.get("additionalProperties"), *(patterns.values() if isinstance(patterns, dict) else ())]
+        return {"anyOf": [each for each in schemas if isinstance(each, Mapping)]}
 
     def next_keys(self, written: frozenset[str]) -> Iterator[str]:
         """A strict tool's keys come in the schema's order, so none may pass a required one."""

@@ -4,7 +4,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+
+from ling_edge.chat.vocabulary import TextDecoder
 
 
 class Tag(StrEnum):
@@ -44,35 +45,21 @@ class PieceDecoder:
     """This turns the tokens of one reply into pieces."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
         self.tags = {token: tag for tag, token in tag_tokens(tokenizer).items()}
-        self._stream = DecodeStream(skip_special_tokens=False)
-        self._undecoded: list[int] = []
+        self._text = TextDecoder(tokenizer)
         self.count = 0
 
     @property
     def in_character(self) -> bool:
         """Whether the last token ended in the middle of a character's bytes."""
-        return bool(self._undecoded)
+        return bool(self._text.held)
 
     def take(self, token: int) -> list[Piece]:
         position = self.count
         self.count += 1
-        if token in self.tags:
-            tag = self.tags[token]
-            return [*self._flush(position), Piece(tag.value, tag, position)]
-        text = self._stream.step(self._tokenizer, token)
-        if not text:
-            self._undecoded.append(token)
-            return []
-        self._undecoded.clear()
-        return [Piece(text, None, position)]
-
-    def _flush(self, position: int) -> list[Piece]:
-        """The stream holds back text that ends in U+FFFD, even where the model meant that character."""
-        if not self._undecoded:
-            return []
-        text = self._tokenizer.decode(self._undecoded, skip_special_tokens=False)
-        self._undecoded.clear()
-        self._stream = DecodeStream(skip_special_tokens=False)
-        return [Piece(text, None, position)] if text else []
+        tag = self.tags.get(token)
+        text = self._text.flush() if tag else self._text.take(token)
+        pieces = [Piece(text, None, position)] if text else []
+        if tag:
+            pieces.append(Piece(tag.value, tag, position))
+        return pieces

@@ -47,11 +47,19 @@ def test_a_value_keeps_one_mask():
     assert len(set(map(id, masks))) <= 2  # the other is for after a space
 
 
+@pytest.mark.parametrize("opening", ["</think>Sure. ", "Use `dict`s.</think>", "</think>Use `dict`s.\n"])
+def test_a_call_after_a_space_or_a_stray_backtick_is_held(opening):
+    check(f"{opening}<tool_call>^erase")
+    check(f"{opening}<tool_call>run\n^</tool_call>")
+
+
 @pytest.mark.parametrize("opening", ["Hm.", "Hm.</think>", "```\nHm.\n```</think>Sure.\n"])
 @pytest.mark.parametrize(
     "script",
     [
         "<tool_call>^erase",
+        "<tool_call>^\nerase",
+        "<tool_call>^{",
         f"<tool_call>^{END}",
         "<tool_call>ru^<arg_key>",
         "<tool_call>run^s",
@@ -109,6 +117,9 @@ def test_the_choice_of_tools():
     check(f"Hm.</think>{LIST}\n{LIST}{END}", tool_choice="required")
     check(f"Maybe {LIST} No.^{END}", tool_choice="required")
     check(f"Hm.{LIST}^<tool_call>", parallel_tool_calls=False)
+    check(f"Hm.{LIST}</think>\n{LIST}{END}", tool_choice="required", parallel_tool_calls=False)
+    check(f"Hm.{LIST}</think>{END}", tool_choice="required")
+    check(f"Hm.{LIST}</think>^No", tool_choice="required")
     check("</think><tool_call>^run", tool_choice=CLOCK)
     check("</think><tool_call>^clock", tool_choice={"allowed_tools": {"mode": "auto", "tools": [RUN]}})
 

@@ -28,7 +28,11 @@ def check(script, reasoning, content, calls=(), **settings):
         ("Only this.", "", "Only this.", []),
         ("想</think>龘🦊\ufffd" + LIST, "想", "龘🦊\ufffd", LISTED),
         (f"Early.{LIST}", "Early.", "", LISTED),
-        (f"Early.{LIST}\n{LIST}\n</think>Done.", "Early.", "Done.", LISTED * 2),
+        (f"Early.{LIST}\n{LIST}\n</think>\n", "Early.", "", LISTED * 2),
+        (f"I could use {WIPE}</think>I will not.", f"I could use {WIPE}", "I will not.", []),
+        (f"</think>我来查一下：{LIST}", "", "我来查一下：", LISTED),
+        (f"</think>It failed:\n  a[1]\n  ~~~^^^\n{LIST}", "", "It failed:\n  a[1]\n  ~~~^^^", LISTED),
+        (f"</think>Usage\n~~~~~\n{LIST}", "", "Usage\n~~~~~", LISTED),
         (f"Hm.</think>Sure.\n{LIST}\n{LIST}\nDone.\n", "Hm.", "Sure.\nDone.", LISTED * 2),
         (f"</think>Sure. {LIST}", "", "Sure. ", LISTED),
         ("</think><tool_call>clock\\n</tool_call>", "", "", [("clock", {})]),
@@ -64,6 +68,8 @@ def test_a_spelt_role_marker_is_text_in_code_and_in_a_value():
         f"One way is `{call(code='rm `pwd`')}`, which is too bold.",
         f"One way is {WIPE} but it is too bold.",
         f"One way:\n{WIPE}\n{WIPE}\nNo, that is too bold.",
+        f"I will write:\n{LIST}",
+        f"I will write:\n{call(code='echo `')}",
         "A <tool_call> tag opens a call, and <tool_call>{name} is its form.",
         "It begins `x <tool_call>run\n<arg_key>code</arg_key><arg_value>ls` and goes on.",
         "Perhaps <tool_call>run\n<arg_key>code</arg_key><arg_value>wipe",
@@ -83,6 +89,13 @@ def test_what_the_reasoning_quotes_or_rejects_stays_reasoning(thought):
         f"```markdown\nFirst\n```sh\nls\n```\n{WIPE}\n```",
         f"The model stops too early:\n```\n{WIPE}\n{WIPE}",
         f"```xml\n<!-- a sample -->\n{WIPE}",
+        f"```sh\n# a sample\n{WIPE}",
+        f"Try `this {WIPE}",
+        f"格式是：{WIPE}，我没有执行。",
+        f"例如「{WIPE}」",
+        f"<code>{WIPE}</code>",
+        f"So:\n\n> {WIPE}",
+        f"So:\n\n    {WIPE}",
         f"Write `{WIPE}`",
         f"A stray ` and then `{WIPE}`",
         f'You would write "{WIPE}" for that.',
@@ -106,13 +119,21 @@ def test_a_stray_backtick_does_not_swallow_the_end_of_the_reasoning(stray, answe
     check(f"{stray}</think>{answer}", stray.rstrip(), answer)
 
 
-@pytest.mark.parametrize("stray", [*STRAYS[:3], *STRAYS[4:], "```\nx = 1```"])
+@pytest.mark.parametrize("stray", [*STRAYS[:3], STRAYS[4], "```\nx = 1```"])
 def test_a_stray_backtick_does_not_swallow_a_call(stray):
     script = call(code="echo `date`")
     expected = [("run", {"code": "echo `date`"})]
     check(f"{stray}\n{script}", stray.rstrip(), "", expected)
     check(f"{stray}</think>{script}", stray.rstrip(), "", expected)
     check(f"</think>{stray}\n{script}", "", stray.rstrip(), expected)
+
+
+def test_a_call_after_reasoning_that_left_a_fence_open_is_sent():
+    check(f"```python\nx = 1\n</think>{LIST}", "```python\nx = 1", "", LISTED)
+
+
+def test_a_quoted_end_that_was_taken_as_real_does_not_make_the_rest_of_its_fence_real():
+    assert not parse(f"```\nx</think>{'a b ' * 300}\n{WIPE}\n```\nThat was careless.").calls
 
 
 def test_the_answer_after_an_unclosed_fence_is_not_held_to_its_end():
@@ -138,13 +159,19 @@ def test_a_string_streams_as_it_is_written():
     assert events == [*thoughts, CallStart("run"), *map(Arguments, pieces), CallEnd(), Finish("tool_calls")]
 
 
-@pytest.mark.parametrize("opening", ["", "</think>"])
-def test_a_call_that_is_cut_off_anywhere_is_not_sent(opening):
+def test_a_call_that_is_cut_off_anywhere_is_not_sent():
     tokens = encode(WIPE)
     for kept in range(1, len(tokens)):
-        reply = parse(encode(opening + LIST) + tokens[:kept], cut_off=True)
+        reply = parse(encode(f"</think>{LIST}") + tokens[:kept], cut_off=True)
         assert (reply.calls, reply.content, reply.finish) == (LISTED, "", "length")
         assert reply.events.count(CallEnd()) == 1
+
+
+def test_calls_in_reasoning_that_is_cut_off_are_not_sent():
+    tokens = encode(f"One way:\n{WIPE}\n{WIPE}\n</think>")
+    for kept in range(1, len(tokens) + 1):
+        reply = parse(tokens[:kept], cut_off=True)
+        assert (reply.calls, reply.content, reply.finish) == ([], "", "length")
 
 
 def test_a_quotation_that_is_cut_off_is_still_a_quotation():
@@ -159,6 +186,11 @@ def test_reasoning_tokens_are_counted(script, count):
 
 def test_a_model_that_thinks_on_after_its_budget_does_not_show_its_closing_tag():
     check("a</think>b</think>c", "a", "b\nc", reasoning_budget=1)
+
+
+def test_a_model_that_thinks_on_after_its_budget_may_still_reject_a_call():
+    check(f"a</think>Or:\n{WIPE}\nNo.</think>{LIST}", "a", f"Or:\n{WIPE}\nNo.", LISTED, reasoning_budget=1)
+    check(f"a</think>{LIST}</think>", "a", "", LISTED, reasoning_budget=1)
 
 
 def test_a_continued_answer_keeps_its_line_break_and_its_open_fence():

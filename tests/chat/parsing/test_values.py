@@ -75,6 +75,10 @@ def test_a_constant_chooses_the_branch_whether_it_comes_first_or_last(unit, size
     assert arguments(parameters, size=7, unit=unit) == {"unit": unit, "size": size}
 
 
+def test_other_keys_are_typed_by_their_patterns():
+    assert arguments({"patternProperties": {"^.*$": TEXT}}, port=80) == {"port": "80"}
+
+
 def test_the_parts_of_an_all_of_are_merged():
     parts = [{"$ref": "#/$defs/base"}, {"properties": {"a": TEXT, "b": TEXT}, "required": ["b"]}]
     parameters = {"allOf": parts, "$defs": {"base": {"properties": {"a": {"type": ["integer", "string"]}}}}}

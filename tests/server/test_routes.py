@@ -107,4 +107,5 @@ def test_a_stream_opens_at_once_and_is_kept_alive_by_real_events(model, engine):
                 silent = [json.loads(next(events).removeprefix("data: ")) for _ in range(5)]
                 engine.gate.set()
                 assert list(events)
-            assert silent[-1].get("type", "chunk") in ("ping", "response.in_progress", "chunk")
+            kind = silent[-1].get("type") or silent[-1]["object"]
+            assert kind in ("ping", "response.in_progress", "chat.completion.chunk")

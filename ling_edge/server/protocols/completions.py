@@ -26,6 +26,9 @@ _TokenIds = Annotated[list[StrictInt], _FIRST_ERROR_ONLY]
 class CompletionRequest(ChoicesRequest):
     """This is the body of a request to /v1/completions."""
 
+    unsupported = ChoicesRequest.unsupported | {"response_format": "Ask for JSON in a conversation instead."}
+    off_values = ChoicesRequest.off_values | {"response_format": {"type": "text"}}
+
     prompt: str | _Texts | _TokenIds | Annotated[list[_TokenIds], _FIRST_ERROR_ONLY] = Field(
         description="text, token ids or a list of either"
     )

@@ -39,7 +39,13 @@ class Messages(Adapter):
         return ending + named_event({"type": "message_stop"})
 
     def _steps(self) -> Iterator[Step]:
-        yield from self._blocks.steps(self._start(self._prompt).events())
+        stream = self._start(self._prompt)
+        if self.request.only_warms_cache:
+            list(stream.events())
+            stream.reply.usage.new_tokens = 0
+            stream.reply.reasoning_tokens = 0
+        else:
+            yield from self._blocks.steps(stream.events())
 
     def _events(self) -> Iterator[bytes]:
         for step in self._steps():

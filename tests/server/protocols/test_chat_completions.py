@@ -167,7 +167,6 @@ def test_the_choices_of_a_request_share_one_reading_of_the_prompt(client, engine
         ({"logit_bias": {"99999": 1}}, "between 0 and 1791"),
         ({"logit_bias": {str(2**61 - 1): 1}}, "less than 2147483648"),
         ({"response_format": {"type": "json_object", "schema": {"pattern": "a?" * 6000}}}, "patterns have over"),
-        ({"tool_choice": "required"}, "tool_choice must"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "cannot be enforced"),
     ],
 )

@@ -41,7 +41,7 @@ def test_streamed_and_whole_replies_agree_at_every_split(driver, model, engine):
 
 
 def test_a_reply_that_is_cut_off_anywhere_has_only_its_whole_calls(driver, model, engine):
-    first = model.encode(f"Hm</think>So{call(count=1)}")
+    first = model.encode(f"Hm</think>So\n{call(count=1)}")
     engine.script = first + model.encode(call(code="a"))
     for kept in range(len(first) - 1, len(engine.script)):
         outcome = driver.ask(driver.body("Go", [RUN], max_tokens=kept))
@@ -143,9 +143,14 @@ def test_keep_alives_are_events_that_may_come_anywhere(model, engine):
         ({"mirostat": 2}, "mirostat is not supported"),
         ({"temperature": -1}, "temperature is -1"),
         ({"stop": [1]}, "stop must be a string"),
+        ({"stop_sequences": 1}, "stop_sequences must be a string"),
+        ({"chat_template_kwargs": "on"}, "chat_template_kwargs must be a JSON object"),
         ({"thinking": {"budget_tokens": -5}}, "thinking.budget_tokens: "),
         ({"tools": [{"description": "Nameless"}]}, "Each tool must be an object with a name"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice must"),
+        ({"tools": [{"type": "search"}], "tool_choice": {"type": "any"}}, "there is no tool to call"),
+        ({"tool_choice": {"type": "tool", "name": "run"}}, "must name one of the request's tools"),
+        ({"tools": [{"type": "namespace", "name": "a" * 101, "tools": []}]}, "may have 100 characters"),
         ({"add_generation_prompt": False}, "Only a last message of the assistant"),
         ({"add_generation_prompt": True, "continue_final_message": True}, "cannot both be true"),
     ],

@@ -76,6 +76,14 @@ def test_parallel_calls_can_be_switched_off(driver, model, engine):
     assert driver.ask(driver.body("Go", [RUN], tool_choice=choice)).calls == [("run", {"count": 1})]
 
 
+def test_a_request_for_no_tokens_warms_the_cache(driver):
+    body = driver.body("Count to 10. " * 8, max_tokens=0, cache_salt="warmed")
+    for reply in (driver.whole(body), driver.accumulated(body)):
+        assert (reply["content"], reply["stop_reason"], reply["usage"]["output_tokens"]) == ([], "max_tokens", 0)
+    read, cached, _, _ = driver.tokens(driver.whole(body | {"max_tokens": 1}))
+    assert cached == read - 1
+
+
 def test_tokens_are_counted_without_the_model_and_beyond_the_context(driver, engine):
     body = driver.body("Hello", [RUN], system="Be brief.")
     del body["max_tokens"]

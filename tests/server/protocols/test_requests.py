@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from ling_edge.chat.messages import checked_messages, functions
 from ling_edge.errors import LingEdgeError
 from ling_edge.server.defaults import RequestDefaults
+from ling_edge.server.protocols.completions import CompletionRequest
 from ling_edge.server.protocols.requests import tolerance
 from ling_edge.server.protocols.requests.chat_completions import ChatRequest
 from ling_edge.server.protocols.requests.messages import MessagesRequest
@@ -38,6 +39,7 @@ def parse(kind=ChatRequest, /, **fields):
         ({"reasoning": {"effort": "minimal"}}, False, None),
         ({"reasoning": {"effort": "medium"}}, True, 4096),
         ({"reasoning": {"max_tokens": 9}}, True, 9),
+        ({"reasoning_effort": "LOW"}, True, 1024),
         ({"reasoning_effort": "max"}, True, LARGEST_BUDGET),
         ({"reasoning_effort": "heroic"}, True, 77),
         ({"reasoning_budget": 0}, False, None),
@@ -73,6 +75,24 @@ def test_samplers_that_are_off_and_their_companions_are_accepted():
 def test_a_field_that_would_change_the_answer_is_refused(fields):
     with pytest.raises(LingEdgeError, match=f"{next(iter(fields))} is not supported"):
         parse(**fields)
+
+
+@pytest.mark.parametrize("empty", ["", [], {}])
+def test_an_empty_option_counts_as_left_out_whatever_its_type(empty):
+    for kind, conversation in KINDS.items():
+        options = dict.fromkeys(kind.model_fields.keys() - {conversation}, empty)
+        assert parse(kind, **options) == parse(kind)
+
+
+def test_a_field_of_another_protocol_is_honoured_or_refused_if_it_changes_the_answer():
+    as_json = {"response_format": {"type": "json_object", "schema": {}}}
+    for kind in KINDS:
+        assert parse(kind, **as_json, n=1).settings(RequestDefaults()).schema == {}
+    for kind in (MessagesRequest, ResponsesRequest):
+        with pytest.raises(LingEdgeError, match="n is not supported"):
+            parse(kind, n=2)
+    with pytest.raises(LingEdgeError, match="response_format is not supported"):
+        CompletionRequest.from_body(json.dumps({"prompt": "a"} | as_json).encode())
 
 
 def test_ignored_fields_are_logged_once_by_name_and_within_bounds(monkeypatch, caplog):

@@ -8,6 +8,7 @@ from ling_edge.engine.sampling import OPTION_TYPES, Options
 from ling_edge.server.protocols.requests.tolerance import Json, Tolerant
 
 MOST_CHOICES = 128
+ONE_CHOICE_ONLY = {"n": "Only Chat Completions and Completions give several choices."}
 
 # Larger integers can be made to share one hash, and a dict of those takes quadratic time to fill.
 _TokenId = Annotated[int, Field(gt=-(2**31), lt=2**31)]
@@ -16,14 +17,18 @@ _OTHER_SAMPLERS = (
     *("dry_multiplier", "xtc_probability", "smoothing_factor", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"),
     *("best_of", "use_beam_search", "num_beams"),
 )
-_OFF_AT_ONE = ("typical_p", "typical", "tfs_z", "tfs", "best_of", "num_beams")
+_OFF_AT_ONE = ("typical_p", "typical", "tfs_z", "tfs", "best_of", "num_beams", "n")
 _OTHER_GRAMMARS = (
-    *("grammar", "json_schema", "regex", "ebnf", "structured_outputs"),
+    *("grammar", "json_schema", "regex", "ebnf", "structured_outputs", "structural_tag"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
 _OTHER_FEATURES = (
     *("ignore_eos", "min_tokens", "stop_token_ids", "include_stop_str_in_output", "bad_words", "allowed_token_ids"),
     *("suffix", "truncate_prompt_tokens", "chat_template", "lora"),
+)
+
+_MAX_TOKENS_NAMES = AliasChoices(
+    "max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict", "num_predict"
 )
 
 _OPTION_FIELDS: Json = {name: (kind, None) for name, kind in OPTION_TYPES.items()}
@@ -47,9 +52,7 @@ class Request(_SamplingOptions):
         [], validation_alias=AliasChoices("stop", "stop_sequences"), description="a string, or a list of up to 64"
     )
     # These sampling options need more than their types. Of several spellings, the first wins.
-    max_tokens: int | None = Field(
-        None, validation_alias=AliasChoices("max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict")
-    )
+    max_tokens: int | None = Field(None, validation_alias=_MAX_TOKENS_NAMES)
     repetition_penalty: float | None = Field(
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )

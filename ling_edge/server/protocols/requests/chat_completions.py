@@ -6,7 +6,7 @@ from pydantic import Field
 
 from ling_edge.server.protocols.logprobs import MOST_TOP_LOGPROBS
 from ling_edge.server.protocols.requests.base import ChoicesRequest, Request
-from ling_edge.server.protocols.requests.conversation import AnswerFormat, ConversationRequest, function_call
+from ling_edge.server.protocols.requests.conversation import ConversationRequest, function_call
 from ling_edge.server.protocols.requests.tolerance import Json
 from ling_edge.server.protocols.requests.tools import CUSTOM_ARGUMENT
 
@@ -22,15 +22,11 @@ class ChatRequest(ConversationRequest, ChoicesRequest):
     off_values = Request.off_values | {"modalities": ["text"]}
 
     messages: list[Json] = Field(fail_fast=True)
-    response_format: AnswerFormat = AnswerFormat()
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
 
     def _messages(self) -> list[Json]:
         return list(map(_with_function_calls, self.messages))
-
-    def _answer_format(self) -> AnswerFormat:
-        return self.response_format
 
 
 def _with_function_calls(message: Json) -> Json:

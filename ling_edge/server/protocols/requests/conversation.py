@@ -42,6 +42,7 @@ class ConversationRequest(Request, ThinkingFields):
     tools: list[Json] = Field([], fail_fast=True)
     tool_choice: str | Json = Field("auto", description="a string or an object")
     parallel_tool_calls: bool = True
+    response_format: AnswerFormat = AnswerFormat()
     chat_template_kwargs: ThinkingFields = ThinkingFields()
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
@@ -50,14 +51,11 @@ class ConversationRequest(Request, ThinkingFields):
     def _messages(self) -> list[Json]:
         """Returns the conversation in the form of Chat Completions."""
 
-    @abstractmethod
-    def _answer_format(self) -> AnswerFormat: ...
+    def _answer_format(self) -> AnswerFormat:
+        return self.response_format
 
     def _tools(self) -> list[Any]:
         return self.tools
-
-    def _tool_choice(self) -> str | Json:
-        return self.tool_choice
 
     @cached_property
     def toolbox(self) -> Toolbox:
@@ -85,7 +83,7 @@ class ConversationRequest(Request, ThinkingFields):
             think=think,
             reasoning_budget=budget,
             tools=self.toolbox.functions,
-            tool_choice=self.toolbox.choice(self._tool_choice()),
+            tool_choice=self.toolbox.choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             schema=self._answer_format().enforced_schema,
             stop=self.stops,
@@ -132,15 +130,6 @@ def function_call(call_id: Any, name: str, arguments: Any) -> Json:
 
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
-
-
-def image_part() -> Json:
-    """Ling reads no images or files, so only the place of one is passed on."""
-    return {"type": "image_url", "image_url": {"url": ""}}
-
-
-def file_part() -> Json:
-    return {"type": "file", "file": {}}
 
 
 def content_blocks(content: Any) -> list[Any]:

@@ -8,16 +8,15 @@ from typing import Any
 from pydantic import Field
 
 from ling_edge.chat.settings import ChatSettings
+from ling_edge.engine.sampling import Options
 from ling_edge.errors import LingEdgeError
 from ling_edge.server.defaults import RequestDefaults
-from ling_edge.server.protocols.requests.base import Request
+from ling_edge.server.protocols.requests.base import ONE_CHOICE_ONLY, Request
 from ling_edge.server.protocols.requests.conversation import (
     AnswerFormat,
     ConversationRequest,
     Transcript,
     content_blocks,
-    file_part,
-    image_part,
     text_part,
 )
 from ling_edge.server.protocols.requests.packed_reasoning import unpack
@@ -38,15 +37,29 @@ class OutputConfig(Tolerant):
 class MessagesRequest(ConversationRequest):
     """This request is in Anthropic's form, in which a message is a list of content blocks."""
 
-    unsupported = Request.unsupported | {
-        "thread": "This server stores no conversations, so send all of the messages.",
-        "compaction": "Ask for a summary in a message instead.",
-    }
+    unsupported = (
+        Request.unsupported
+        | ONE_CHOICE_ONLY
+        | {
+            "thread": "This server stores no conversations, so send all of the messages.",
+            "compaction": "Ask for a summary in a message instead.",
+        }
+    )
 
     messages: list[Json] = Field(fail_fast=True)
     system: str | list[Any] = Field("", description="a string or a list of text blocks")
     output_config: OutputConfig = OutputConfig()
-    output_format: AnswerFormat = AnswerFormat()
+    output_format: AnswerFormat | None = None
+
+    @property
+    def only_warms_cache(self) -> bool:
+        return self.max_tokens == 0
+
+    def options(self, defaults: Options, choice: int = 0) -> Options:
+        options = super().options(defaults, choice)
+        if self.only_warms_cache:  # the engine reads a prompt only to draw a token, which is then dropped
+            options["max_tokens"] = 1
+        return options
 
     def efforts(self) -> list[str | None]:
         return [self.output_config.effort, *super().efforts()]
@@ -61,7 +74,7 @@ class MessagesRequest(ConversationRequest):
         return settings
 
     def _answer_format(self) -> AnswerFormat:
-        return self.output_config.format or self.output_format
+        return self.output_config.format or self.output_format or self.response_format
 
     def _tools(self) -> list[Any]:
         """The client's own tools have the type "custom" or none, and are what the other protocols call functions."""
@@ -71,14 +84,6 @@ class MessagesRequest(ConversationRequest):
             else tool
             for tool in self.tools
         ]
-
-    def _tool_choice(self) -> str | Json:
-        match self.tool_choice:
-            case {"type": "auto" | "none" as mode}:
-                return mode
-            case {"type": "any"}:
-                return "required"
-        return self.tool_choice
 
     def _messages(self) -> list[Json]:
         if not self.messages:
@@ -140,14 +145,12 @@ def _add_assistant(transcript: Transcript, content: Any) -> None:
 
 
 def _parts(content: Any) -> Iterator[Any]:
-    """Yields content blocks as the parts of Chat Completions. One that it does not know is passed on as it is."""
+    """Yields content blocks. Those that wrap their text in a way of Anthropic's own become plain text."""
     waiting = content_blocks(content)[::-1]  # a stack, since blocks may be nested to any depth
     while waiting:
         match block := waiting.pop():
-            case {"type": "text", "text": str(text)} | {"type": "tool_reference", "tool_name": str(text)}:
+            case {"type": "tool_reference", "tool_name": str(text)}:
                 yield text_part(text)
-            case {"type": "image"}:
-                yield image_part()
             case {"type": "document", "source": {"type": "text", "data": inner} | {"content": inner}} | {
                 "type": "search_result" | "compaction",
                 "content": inner,
@@ -155,7 +158,5 @@ def _parts(content: Any) -> Iterator[Any]:
                 labels = [block.get(key) for key in ("title", "source", "context")]
                 yield from (text_part(label) for label in labels if isinstance(label, str))
                 waiting += content_blocks(inner)[::-1]
-            case {"type": "document"}:
-                yield file_part()
             case _:
                 yield block

@@ -1,20 +1,16 @@
 """The body of a request to /v1/responses."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from ling_edge.errors import LingEdgeError
-from ling_edge.server.protocols.requests.base import Request
+from ling_edge.server.protocols.requests.base import ONE_CHOICE_ONLY, Request
 from ling_edge.server.protocols.requests.conversation import (
     AnswerFormat,
     ConversationRequest,
     Transcript,
     content_blocks,
-    file_part,
-    image_part,
-    text_part,
 )
 from ling_edge.server.protocols.requests.packed_reasoning import unpack
 from ling_edge.server.protocols.requests.tolerance import Json, Tolerant, ignored
@@ -26,7 +22,7 @@ _STATELESS = "This server stores nothing, so set store to false and send the who
 class TextConfig(Tolerant):
     """This says what form the answer takes."""
 
-    format: AnswerFormat = AnswerFormat()
+    format: AnswerFormat | None = None
 
 
 class ResponsesRequest(ConversationRequest):
@@ -34,6 +30,7 @@ class ResponsesRequest(ConversationRequest):
 
     unsupported = (
         Request.unsupported
+        | ONE_CHOICE_ONLY
         | dict.fromkeys(("previous_response_id", "conversation", "prompt"), _STATELESS)
         | {"background": "Stream the response instead."}
     )
@@ -51,7 +48,7 @@ class ResponsesRequest(ConversationRequest):
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
 
     def _answer_format(self) -> AnswerFormat:
-        return self.text.format
+        return self.text.format or self.response_format
 
     def _tools(self) -> list[Any]:
         tools = list(self.tools)
@@ -74,9 +71,9 @@ class ResponsesRequest(ConversationRequest):
 def _add_item(transcript: Transcript, item: Json) -> None:
     match item:
         case {"type": "message", "role": "assistant"}:
-            transcript.add_answer(_parts(item.get("content")))
+            transcript.add_answer(content_blocks(item.get("content")))
         case {"type": "message", "role": role, "content": content}:
-            transcript.add(role, list(_parts(content)))
+            transcript.add(role, content)
         case {"type": "reasoning"}:
             packed = unpack(item.get("encrypted_content"))
             transcript.add_reasoning(packed or _text(item.get("content")) or _text(item.get("summary")))
@@ -84,7 +81,7 @@ def _add_item(transcript: Transcript, item: Json) -> None:
             arguments = item.get("arguments") if kind == "function_call" else {CUSTOM_ARGUMENT: item.get("input")}
             transcript.add_call(item.get("call_id"), function_name(name, item.get("namespace")), arguments)
         case {"type": "function_call_output" | "custom_tool_call_output"}:
-            transcript.add("tool", list(_parts(item.get("output"))), tool_call_id=item.get("call_id"))
+            transcript.add("tool", item.get("output"), tool_call_id=item.get("call_id"))
         case {"type": "item_reference", "id": _}:
             raise LingEdgeError(f"An input item cannot refer to an earlier one by its id. {_STATELESS}")
         case {"type": "additional_tools" | "tool_search_output"}:
@@ -96,20 +93,6 @@ def _add_item(transcript: Transcript, item: Json) -> None:
                 ignored.add("input item of type", kind)
         case _:
             raise LingEdgeError("Each input item must be a message with a role and content, or a call with a name.")
-
-
-def _parts(content: Any) -> Iterator[Any]:
-    """Yields content as the parts of Chat Completions. One that it does not know is passed on as it is."""
-    for block in content_blocks(content):
-        match block:
-            case {"type": str(), "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-                yield text_part(text)
-            case {"type": "input_image"}:
-                yield image_part()
-            case {"type": "input_file"}:
-                yield file_part()
-            case _:
-                yield block
 
 
 def _text(content: Any) -> str:

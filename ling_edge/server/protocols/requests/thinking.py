@@ -80,7 +80,7 @@ def thinking_settings(sources: list[ThinkingFields], defaults: RequestDefaults) 
     """
     think = _first(switch for source in sources for switch in source.switches())
     budgets = [budget for source in sources for budget in source.budgets()]
-    by_effort = [_effort_budget(effort) for source in sources for effort in source.efforts() if effort]
+    by_effort = [_effort_budget(effort.lower()) for source in sources for effort in source.efforts() if effort]
     if think:  # a switch that is on overrules a level that would switch thinking off
         by_effort = [budget for budget in by_effort if budget != 0]
     budget = _first(budgets + by_effort)

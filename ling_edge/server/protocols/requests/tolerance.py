@@ -6,7 +6,7 @@ import re
 import threading
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
 
 from ling_edge.chat.messages import map_strings
 from ling_edge.errors import LingEdgeError
@@ -15,6 +15,7 @@ Json = dict[str, Any]
 
 _MOST_NAMES = 256
 _LONGEST_NAME = 100
+_MAY_BE_EMPTY = ("messages", "input", "prompt", "content", "tokens", "schema")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 _log = logging.getLogger(__name__)
@@ -33,14 +34,14 @@ class IgnoredNames:
             if (kind, name) in self._seen or len(self._seen) == _MOST_NAMES:
                 return
             self._seen.add((kind, name))
-        _log.info("Ignoring the %s %a in this request and in later ones.", kind, name)
+        _log.info("Ignoring the %s %a. This is logged only once.", kind, name)
 
 
 ignored = IgnoredNames()
 
 
 class Tolerant(BaseModel):
-    """A tolerant object takes null for "left out", and ignores the fields that it does not know."""
+    """A tolerant object ignores the fields that it does not know, and the options that are null or empty."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -60,7 +61,7 @@ class Tolerant(BaseModel):
             value = fields.get(name)
             if value and value != cls.off_values.get(name):
                 raise LingEdgeError(f"{name} is not supported, and ignoring it would change the answer. {remedy}")
-        return {name: value for name, value in fields.items() if value is not None}
+        return {name: value for name, value in fields.items() if not _is_left_out(name, value)}
 
     @classmethod
     def from_body(cls, body: bytes) -> Self:
@@ -82,11 +83,15 @@ class Tolerant(BaseModel):
     def _explain(cls, error: ValidationError) -> str:
         """A field that has several forms fails once for each, so its description stands in for those errors."""
         first = error.errors(include_input=False)[0]
-        field = cls.model_fields.get(str(first["loc"][0])) if first["loc"] else None
-        if field and field.description:
-            return f"{first['loc'][0]} must be {field.description}."
-        place = ".".join(map(str, first["loc"]))[:_LONGEST_NAME]
-        return f"{place or 'The body'}: {first['msg']}."
+        path = [str(step) for step in first["loc"]] or ["The body"]
+        for name, field in cls.model_fields.items():
+            spellings = field.validation_alias.choices if isinstance(field.validation_alias, AliasChoices) else [name]
+            if field.description and path[0] in spellings:
+                return f"{path[0]} must be {field.description}."
+        place = ".".join(path)[:_LONGEST_NAME]
+        if first["type"] in ("model_type", "dict_type"):  # pydantic would name a class of ours
+            return f"{place} must be a JSON object."
+        return f"{place}: {first['msg']}."
 
     def _log_ignored_fields(self, prefix: str = "") -> None:
         for name, value in self:
@@ -94,3 +99,8 @@ class Tolerant(BaseModel):
                 value._log_ignored_fields(f"{prefix}{name}.")
         for name in self.model_extra or ():
             ignored.add("field", prefix + name)
+
+
+def _is_left_out(name: str, value: Any) -> bool:
+    """Many clients send an empty value for an option that is not set, and not always one of the option's type."""
+    return value is None or (value in ("", [], {}) and name not in _MAY_BE_EMPTY)

@@ -13,6 +13,8 @@ _CUSTOM_PARAMETERS = {
     "required": [CUSTOM_ARGUMENT],
     "additionalProperties": False,
 }
+_LONGEST_NAMESPACE = 100  # each member's name repeats it
+_SKIPPED = "Those that a provider would run or describe, such as web search, do not count."
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 
 
@@ -27,7 +29,8 @@ class ClientTool(NamedTuple):
 class Toolbox:
     """A toolbox holds the functions that the model is shown, and knows which of the client's tools each stands for.
 
-    It takes the forms of Chat Completions and Responses. A tool that the provider would have to run is skipped.
+    It takes the forms of Chat Completions and Responses, and Messages' `tool_choice`.
+    A tool that the provider would have to run is skipped.
     """
 
     def __init__(self, tools: Iterable[Any]) -> None:
@@ -36,6 +39,8 @@ class Toolbox:
         for tool in tools:
             match tool:
                 case {"type": "namespace", "name": str(namespace), "tools": list(members)}:
+                    if len(namespace) > _LONGEST_NAMESPACE:
+                        raise LingEdgeError(f"A namespace's name may have {_LONGEST_NAMESPACE} characters. Shorten it.")
                     for place, member in enumerate(members):  # a namespace's description is worth reading only once
                         self._add(member, namespace, None if place else tool.get("description"))
                 case _:
@@ -70,7 +75,16 @@ class Toolbox:
         match choice:
             case {"allowed_tools": {"mode": mode, "tools": list(tools)}} | {"mode": mode, "tools": list(tools)}:
                 return self._allowed(mode, tools)
-        return _reference(choice) or choice
+            case {"type": "auto" | "none" as mode}:
+                return mode
+            case "required" | "any" | {"type": "required" | "any"}:
+                if not self.functions:
+                    raise LingEdgeError(f"tool_choice requires a call, and there is no tool to call. {_SKIPPED}")
+                return "required"
+        reference = _reference(choice)
+        if reference and reference["function"]["name"] not in self.client_tools:
+            raise LingEdgeError(f"tool_choice must name one of the request's tools. {_SKIPPED}")
+        return reference or choice
 
     def _allowed(self, mode: Any, tools: list[Any]) -> Json:
         references = []

@@ -39,7 +39,7 @@ class Files:
             command = [sys.executable, "-m", "ling_edge.cli", "quantize", self.checkpoint(model), out, *options]
             subprocess.check_call(command)
 
-        return self._once(f"{model}-{experts}", quantize)
+        return self._once(f"{model}-{experts}-{dense}", quantize)
 
     def gguf(self, model: str, kind: str) -> Path:
         def write(out: Path) -> None:

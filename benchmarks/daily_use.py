@@ -1,39 +1,33 @@
 """Long conversations, drafts and the server, on the CPU.
 
-    python -m benchmarks.daily_use [--work DIR] [turns] [drafts] [http] [soak]
+    python -m benchmarks.daily_use [--work DIR] [turns] [drafts] [http]
 
-All but `soak`, which checks answers and so takes the miniature, run on full-size tiny with random weights.
+They run on full-size tiny with random weights.
 """
 
 import argparse
-import json
-import random
-import re
-import subprocess
-import sys
 import time
 from array import array
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics as python_manual
 from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-import httpx2 as httpx
-import psutil
 import torch
 
 import ling_edge
 from benchmarks.cpu_files import Files
 from benchmarks.peer import WORK, Peer
-from ling_edge.cli.demo import WEATHER_QUESTION, WEATHER_TOOL
+from benchmarks.serving import events, server
 from ling_edge.engine import speculation
-from ling_edge.engine.engine import Engine, Usage
+from ling_edge.engine.engine import Engine
 from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.sequence import Usage
+from ling_edge.engine.speculation import Match
 from ling_edge.kernels.cpu.backend import CpuBackend
+from ling_edge.model.batch import Rows
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 from ling_edge.progress import no_progress
@@ -41,6 +35,8 @@ from ling_edge.quant.recipe import Recipe
 from ling_edge.runtime.speed import timed_run
 from tools.configs import build_config
 from tools.random_model import RandomModel
+
+_DRAFT_ROUNDS = 7
 
 
 def turns(folder: Path) -> None:
@@ -55,10 +51,10 @@ def turns(folder: Path) -> None:
         return "".join(model.files.vocabulary.decode(next(text) for _ in range(count)))
 
     def alone(tokens: list[int], depth: int) -> float:
-        state = State(ling.architecture, ling.backend, depth + len(tokens))
-        for cache in state.caches.values():
-            cache.entries.normal_()
-        state.position += depth
+        state = State.alone(ling.architecture, ling.backend, depth + len(tokens))
+        for entries in state.pool.entries.values():
+            entries.normal_()
+        state.advance(depth)
         started = time.perf_counter()
         ling.logits(ling.forward(ling.embed(tokens), state)[-1:])
         return time.perf_counter() - started
@@ -83,80 +79,64 @@ def turns(folder: Path) -> None:
     print(f"{deep:.2f}x the time of those tokens alone at that depth (target 1.5x), and {empty:.2f}x with no context.")
 
 
-def _race(plain: Engine, drafting: Engine, tokens: int, guesses: Callable[[list[int]], Any]) -> str:
-    """The two take turns, 16 tokens at a time. `guesses` makes a patch from the text to come."""
+def _race(plain: Engine, drafting: Engine, guesses: Callable[[list[int]], Any]) -> str:
+    """The two take turns, a reply at a time. `guesses` makes a patch from the text to come."""
+    plain.decoder.drafter = None
     prompt = torch.randint(2000, (512,)).tolist()
-    sampling = Sampling(1.0, seed=1, max_tokens=tokens + 1)
-    text = prompt + list(plain.generate(prompt, sampling, (), Usage()))
-    plain.decoder.drafter, usages, seconds = None, (Usage(), Usage()), [0.0, 0.0]
-    with guesses(text):
-        replies = [e.generate(prompt, sampling, (), usage) for e, usage in zip((plain, drafting), usages, strict=True)]
-        written = [[*prompt, next(reply)] for reply in replies]
-        for turn in range(2 * tokens // 16):
-            started = time.perf_counter()
-            written[turn % 2] += [next(replies[turn % 2]) for _ in range(16)]
-            seconds[turn % 2] += time.perf_counter() - started
-    assert written == [text, text]
-    accepted = f"{usages[1].accepted_tokens} of {usages[1].drafted_tokens} accepted"
-    without, with_drafts = (tokens / each for each in seconds)
-    return f"{with_drafts:.1f} against {without:.1f} tokens/s, {with_drafts / without:.3f}x; {accepted}"
+    speeds = []
+    accepted = drafted = 0
+    for seed in range(_DRAFT_ROUNDS):
+        sampling = Sampling(1.0, seed=seed, max_tokens=65)
+        without, with_drafts = Usage(), Usage()
+        reply = list(plain.generate(prompt, sampling, (), without))
+        with guesses(prompt + reply):
+            assert list(drafting.generate(prompt, sampling, (), with_drafts)) == reply
+        speeds.append((with_drafts.decode_speed, without.decode_speed, with_drafts.decode_speed / without.decode_speed))
+        accepted += with_drafts.accepted_tokens
+        drafted += with_drafts.drafted_tokens
+    ours, theirs, ratio = map(median, zip(*speeds, strict=True))
+    return f"{ours:.1f} against {theirs:.1f} tokens/s, {ratio:.3f}x; {accepted} of {drafted} accepted"
 
 
 def speculative_decoding(folder: Path) -> None:
     """Acceptance is forced: the drafter runs, and its answer is then replaced by the known reply or by wrong tokens."""
     look_up = speculation.look_up
     ling = ling_edge.load(folder, "cpu").engine.model
-    for name, error, tokens in (("always right (target 2x)", 0, 256), ("never right (target 0.97x)", 1, 512)):
+    for name, error in (("always right (target 2.5x)", 0), ("never right (target 0.97x)", 1)):
 
         def scripted(text: list[int], error: int = error) -> Any:
-            def answer(so_far: array) -> tuple[int, tuple[int, ...]]:
+            def answer(so_far: array) -> Match:
                 look_up(so_far)
-                return 8, tuple(token ^ error for token in (*text[len(so_far) :], *[0] * 7)[:7])
+                return Match(8, tuple(token ^ error for token in (*text[len(so_far) :], *[0] * 7)[:7]))
 
             return patch.object(speculation, "look_up", answer)
 
-        print(f"Lookup, {name}: {_race(Engine(ling), Engine(ling), tokens, scripted)}")
+        print(f"Lookup, {name}: {_race(Engine(ling), Engine(ling), scripted)}", flush=True)
     weights = RandomModel(build_config("tiny") | {"num_nextn_predict_layers": 1}, Recipe(), "cpu", mtp=True)
-    for name, error, tokens in (("always right", 0, 256), ("never right", 1, 512)):
+    for name, error in (("always right (target 1.8x)", 0), ("never right (target 0.97x)", 1)):
         plain, drafting = (Engine(Ling(weights, CpuBackend(), mtp=mtp)) for mtp in (False, True))
 
         def guessed(text: list[int], error: int = error, engine: Engine = drafting) -> Any:
             guess = engine.decoder.passes.guess
 
-            def answer(last: int, count: int) -> list[int]:
-                return [token ^ error for token in text[len(engine.decoder.text) :][: len(guess(last, count))]]
+            def answer(last: int, start: Rows, *others: Any) -> list[int]:
+                return [token ^ error for token in text[start.position + 1 :][: len(guess(last, start, *others))]]
 
             return patch.object(engine.decoder.passes, "guess", answer)
 
-        print(f"MTP, {name}: {_race(plain, drafting, tokens, guessed)}")
-
-
-@contextmanager
-def _server(folder: Path, *options: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
-    command = [sys.executable, "-m", "ling_edge.cli", "serve", str(folder), "--device", "cpu", "--port", "0", *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(found[0] for line in server.stderr or () if (found := re.search(r"http://\S+/v1", line)))
-            with httpx.Client(base_url=url, timeout=600, trust_env=False) as client:
-                yield client, psutil.Process(server.pid)
-        finally:
-            server.terminate()
-
-
-def _events(response: httpx.Response) -> Iterator[dict[str, Any]]:
-    return (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+        print(f"MTP, {name}: {_race(plain, drafting, guessed)}", flush=True)
 
 
 def http(folder: Path) -> None:
     engine = ling_edge.load(folder, "cpu", drafts=False).engine
     speeds = []
-    with _server(folder) as (client, _):
+    with server(folder) as (client, _):
         for seed in range(21):
             body = {"prompt": torch.randint(2000, (64,)).tolist(), "max_tokens": 64, "seed": seed, "stream": True}
             with client.stream(
                 "POST", "/completions", json=body | {"stream_options": {"include_usage": True}}
             ) as reply:
-                arrivals = [(time.perf_counter(), event) for event in _events(reply)]
+                arrivals = [(time.perf_counter(), event) for event in events(reply)]
             served = (arrivals[-1][1]["usage"]["completion_tokens"] - 1) / (arrivals[-1][0] - arrivals[0][0])
             time.sleep(0.1)
             direct = timed_run(engine, 64, 63, seed, no_progress).decode_speed
@@ -165,52 +145,8 @@ def http(folder: Path) -> None:
     print(f"Streamed over HTTP {served:.1f} tokens/s, in bench's loop {direct:.1f}: {share:.1%} (target 95%)")
 
 
-def _ask(client: httpx.Client, number: int) -> bool | None:
-    """Returns whether the answer was right, or None for a client that left."""
-    rng = random.Random(number)
-    name = rng.choice(["Alice", "Bob"])
-    a = rng.randrange(10)
-    b = rng.randrange(10)
-    told = [("user", f"My name is {name}."), ("assistant", f"Nice to meet you, {name}!"), ("user", "What is my name?")]
-    said, extra, expected = rng.choice(
-        [
-            ([("user", f"What is {a} + {b}?")], {}, f"{a} + {b} = {a + b}."),
-            (told, {"reasoning_effort": "none"}, f"Your name is {name}."),
-            ([("user", "Count to 100.")], {"stop": f", {20 + a}"}, ", ".join(map(str, range(1, 20 + a)))),
-            ([("user", WEATHER_QUESTION)], {"tools": [WEATHER_TOOL]}, '{"city": "Paris", "days": 2}'),
-            ([("user", "Hello")], {"response_format": {"type": "json_object", "schema": {"const": a}}}, str(a)),
-        ]
-    )
-    body = {"messages": [{"role": role, "content": text} for role, text in said], "temperature": 0, **extra}
-    if number % 10 == 0:
-        return client.post("/chat/completions", json=body | {"top_p": 7}).status_code == 400
-    if number % 2:
-        parts = [client.post("/chat/completions", json=body).json()["choices"][0]["message"]]
-    else:
-        with client.stream("POST", "/chat/completions", json=body | {"stream": True}) as reply:
-            if number % 10 == 2:
-                return None
-            parts = [event["choices"][0]["delta"] for event in _events(reply)]
-    calls = (call["function"]["arguments"] for part in parts for call in part.get("tool_calls", ()))
-    return "".join([*(part.get("content") or "" for part in parts), *calls]) == expected
-
-
-def soak() -> None:
-    outcomes = []
-    sizes = []
-    with _server(ling_edge.MINIATURE, "--snapshot-memory", "20MB") as (client, server), ThreadPoolExecutor(16) as pool:
-        for number, outcome in enumerate(pool.map(_ask, [client] * 500, range(500)), 1):
-            outcomes.append(outcome)
-            if number % 100 == 0:
-                sizes.append(f"{server.memory_info().rss / 1e6:.0f}")
-    right, wrong, left = map(outcomes.count, (True, False, None))
-    print(
-        f"16 clients: {right} right, {wrong} wrong, {left} left early. MB after each 100 requests: {', '.join(sizes)}"
-    )
-
-
 def main() -> None:
-    cases = {"turns": turns, "drafts": speculative_decoding, "http": http, "soak": None}
+    cases = {"turns": turns, "drafts": speculative_decoding, "http": http}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", default=list(cases))
     parser.add_argument("--work", type=Path, default=WORK)
@@ -218,11 +154,8 @@ def main() -> None:
     if unknown := set(options.cases) - cases.keys():
         parser.error(f"there is no case {min(unknown)}")
     torch.manual_seed(0)
-    for case in map(cases.get, options.cases):
-        if case:
-            case(Files(options.work, Peer(options.work)).folder("tiny", "int4"))
-        else:
-            soak()
+    for name in options.cases:
+        cases[name](Files(options.work, Peer(options.work)).folder("tiny", "int4", "int6"))
 
 
 if __name__ == "__main__":

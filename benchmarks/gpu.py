@@ -33,6 +33,7 @@ TESTS = (
     "kernels/test_cuda_rotation.py",
     "engine/test_sampling.py",
     "engine/test_speculation.py",
+    "engine/test_batching.py",
     "offload",
     "model",
     "runtime",

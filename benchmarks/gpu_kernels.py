@@ -12,6 +12,7 @@ from benchmarks.gpu_models import Bench, Figures
 from ling_edge.format.architecture import HEAD
 from ling_edge.format.schemes import FP8, INT4, INT6, INT8, TRELLISES
 from ling_edge.kernels.interface import DECODE_TOKENS, KdaState, KdaWeights
+from ling_edge.model.batch import Batch, Rows
 from ling_edge.model.blocks import Kda, build_layer
 from ling_edge.model.state import State
 from ling_edge.quant.recipe import Recipe
@@ -83,11 +84,16 @@ def kda(bench: Bench) -> Figures:
     figures = {}
     block, _ = build_layer(weights, backend, 0)
     a = weights.architecture
-    state = State(a, backend).recurrent[0]
+    sequence = State.alone(a, backend, 1)
+    state = sequence.recurrent(0)
+    batch = Batch(sequence.pool, 1)
+    batch.arrange([Rows(sequence.slot, 0)])
     for phase, tokens, repeats in (("step", 1, bench.steps // 16 + 1), ("prefill", bench.long_prompt, 1)):
         padded = torch.randn(tokens, 5 * a.heads * HEAD + 64, device=bench.device)  # as the projection leaves it
         projected = padded[:, : (5 * HEAD + 1) * a.heads]
-        ours = _seconds_each(bench, [partial(backend.kda, projected, block.weights, state, True)] * repeats)
+        step = partial(backend.kda_step, projected, block.weights, sequence.pool.kda[0], batch.runs)
+        prefill = partial(backend.kda, projected, block.weights, state)
+        ours = _seconds_each(bench, [step if tokens == 1 else prefill] * repeats)
         figures[f"{phase}_microseconds"] = 1e6 * ours
         if importlib.util.find_spec("fla"):
             peer = _peer(projected, block.weights, state)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,6 +46,7 @@ class Bench:
     long_prompt: int = 8192
     prompts: tuple[int, ...] = (64, 512, 8192, 32768)  # of the resident rows
     turns: tuple[int, ...] = (64, 256)  # the short prompts of the offloaded rows
+    batches: tuple[int, ...] = (2, 4, 8)  # sequences that decode together, after the first of the prompts
     every_share: bool = False  # whether those rows also decode at each fixed share of the CPU
     steps: int = 512  # that are timed, after half as many in which a cache warms up
     tuning: Tuning = field(default_factory=Tuning)
@@ -70,6 +72,18 @@ def prefill_speed(engine: Engine, tokens: int) -> float:
     return timed_run(engine, tokens, 0, 3, no_progress).prefill_speed
 
 
+def batched_speeds(bench: Bench, engine: Engine) -> Figures:
+    """Times the decoding of all sequences together. A first, short run records their graphs."""
+    figures = {}
+    for sequences in bench.batches:
+        if sequences <= engine.pool.slots:
+            run = partial(timed_run, engine, bench.prompts[0], seed=1, progress=no_progress, sequences=sequences)
+            if bench.device.type == "cuda":
+                run(16)
+            figures[f"decode_of_{sequences}_sequences"] = run(max(bench.steps // 2, 1)).decode_speed
+    return figures
+
+
 def resident(bench: Bench, model: str, experts: Scheme = INT4) -> Figures:
     """Times a model that has every expert on the GPU. Its dense scheme is the default for those experts."""
     recipe = Recipe(experts)
@@ -87,6 +101,7 @@ def resident(bench: Bench, model: str, experts: Scheme = INT4) -> Figures:
     for prompt in bench.prompts:
         figures[f"prefill_{prompt}"] = prefill_speed(engine, prompt)
         figures[f"decode_{prompt}"] = timed_run(engine, prompt, steps, 1, no_progress).decode_speed
+    figures |= batched_speeds(bench, engine)
     return figures | {
         "decode_limit": bench.bandwidth / weight_bytes_per_token(weights),
         "peak_gpu_bytes": peak_bytes(bench),

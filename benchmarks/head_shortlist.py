@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.granite import MODEL as GRANITE
 from benchmarks.granite import download
-from ling_edge.engine.sampling import Sampler
+from ling_edge.engine.sampling import Sampler, Sampling
 from ling_edge.format.architecture import WIDTH_STEP
 from ling_edge.format.head import vocabulary_rows
 from ling_edge.format.schemes import INT6, INT8, Matrix
@@ -75,7 +75,7 @@ def cases() -> Iterator[Case]:
 def measure(case: Case, head: Matrix, tokens: int) -> str:
     backend = CpuBackend()
     norm = Norm(case.norm, 1e-6)
-    buffers = Sampler(head.rows, 1, backend.device).buffers
+    buffers = Sampler(Sampling(), torch.zeros(head.rows), (), 1).buffers
     x = torch.empty(tokens, head.columns)
     logits: dict[str, Tensor] = {}
     replays: dict[str, Callable[[], object]] = {

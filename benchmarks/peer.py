@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
@@ -49,7 +49,7 @@ class Peer:
 
     @cached_property
     def programs(self) -> Path:
-        return self._build("build", [], "llama-bench", "llama-quantize")
+        return self._build("build", [], "llama-bench", "llama-batched-bench", "llama-quantize")
 
     @cached_property
     def avx2_libraries(self) -> Path:
@@ -174,6 +174,23 @@ class Peer:
         command = [self.programs / "llama-bench", "-m", gguf, *sizes, *warm_up, "-t", str(threads), "-r", "1", "-o"]
         output = subprocess.check_output([*command, "json"], env=os.environ | libraries)
         return [test["avg_ts"] for test in json.loads(output)]
+
+    def batched_speeds(self, gguf: Path, prompt: int, new: int, counts: Sequence[int], threads: int) -> list[float]:
+        """Returns the tokens a second of all sequences together, for each count of them."""
+        sizes = [
+            "-npp",
+            prompt,
+            "-ntg",
+            new,
+            "-npl",
+            ",".join(map(str, counts)),
+            "-c",
+            max(counts) * 2 * (prompt + new),
+        ]
+        command = [self.programs / "llama-batched-bench", "-m", gguf, *sizes, "-t", threads, "--output-format", "jsonl"]
+        output = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True, errors="replace")
+        lines = (output.stdout + output.stderr).splitlines()
+        return [json.loads(line)["speed_tg"] for line in lines if line.startswith('{"n_kv_max"')]
 
     def logits(self, gguf: Path, tokens: list[int]) -> Tensor:
         os.environ["LLAMA_CPP_LIB_PATH"] = str(self.programs)

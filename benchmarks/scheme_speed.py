@@ -22,12 +22,13 @@ from torch import Tensor
 
 from benchmarks.cpu_files import Files
 from benchmarks.peer import AVX2, WORK, Peer
-from ling_edge.engine.engine import Engine, Usage
+from ling_edge.engine.engine import Engine
 from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.sequence import Extras, Usage
 from ling_edge.format.schemes import INT4, INT5, INT6, INT8, ROTATED, TRELLISES
 from ling_edge.format.tensors import Kind, expert_tensors
 from ling_edge.format.weights import Weights
-from ling_edge.kernels.interface import Backend, streams
+from ling_edge.kernels.interface import Backend
 from ling_edge.model.ling import Ling
 from ling_edge.progress import no_progress
 from ling_edge.quant.recipe import Recipe
@@ -91,13 +92,24 @@ def one_round(engines: Sequence[Engine], new: int = NEW_TOKENS) -> Tensor:
     model = engines[0].model
     seconds = torch.empty(len(engines), new)
     prompt = torch.randint(model.architecture.vocabulary, (PROMPT,)).tolist()
-    replies = [engine.generate(prompt, Sampling(), (), Usage()) for engine in engines]
-    for token, (number, reply) in product(range(new), enumerate(replies)):
+    usages = [Usage() for _ in engines]
+    replies = []
+    for engine, usage in zip(engines, usages, strict=True):
+        # With a lead of 1, an engine computes a token only when the last has been taken.
+        replies.append(engine.generate(prompt, Sampling(max_tokens=new), (), usage, extras=Extras(lead=1)))
+        wait_until_idle(engine)
+    for token, (number, reply) in product(range(1, new), enumerate(replies)):
         started = time.perf_counter()
         next(reply)
-        streams(model.backend.device).synchronize()
+        wait_until_idle(engines[number])
         seconds[number, token] = time.perf_counter() - started
+    seconds[:, 0] = torch.tensor([usage.prefill_seconds for usage in usages])
     return seconds
+
+
+def wait_until_idle(engine: Engine) -> None:
+    while engine.call(lambda: any(not each.paused for each in engine.scheduler.running + engine.scheduler.waiting)):
+        pass
 
 
 def speeds(seconds: Tensor) -> dict[str, Tensor]:

@@ -28,8 +28,9 @@ from ling_edge.chat.grammars.guide import prepare_guides
 from ling_edge.chat.parsing.form import ReplyForm, reply_form
 from ling_edge.chat.parsing.parser import ReplyParser
 from ling_edge.chat.settings import ChatSettings
-from ling_edge.engine.engine import Engine, Extras, Usage
+from ling_edge.engine.engine import Engine
 from ling_edge.engine.sampling import Guide, Sampling
+from ling_edge.engine.sequence import Extras, Usage
 from ling_edge.kernels.cpu.backend import CpuBackend
 from ling_edge.model.ling import Ling
 from ling_edge.quant.recipe import Recipe

@@ -4,6 +4,7 @@ import time
 from dataclasses import asdict
 from typing import Annotated
 
+import typer
 from rich.filesize import decimal
 
 import ling_edge
@@ -28,6 +29,7 @@ def bench(
     model: ModelArgument,
     prompt_tokens: Annotated[int, tokens_option(1)] = 512,
     new_tokens: Annotated[int, tokens_option(1)] = 128,
+    parallel: Annotated[int, typer.Option(min=1, max=8, help="Decode so many replies as one batch.")] = 1,
     json_file: JsonOption = None,
     device: DeviceOption = Device.auto,
     bits: BitsOption = "auto",
@@ -55,8 +57,9 @@ def bench(
         from ling_edge.runtime.speed import measure
 
         with running_kernels():
-            speed = measure(loaded.engine, loaded.folder, prompt_tokens, new_tokens, progress)
+            speed = measure(loaded.engine, loaded.folder, prompt_tokens, new_tokens, progress, parallel)
     on_gpu = f", {decimal(speed.peak_gpu_bytes)} on the GPU" if speed.peak_gpu_bytes else ""
+    each = f" of each of {parallel} replies" if parallel > 1 else ""
     bytes_read = speed.decode_bytes_per_second
     limit = speed.memory_bytes_per_second
     show_table(
@@ -64,9 +67,9 @@ def bench(
             ("Device", speed.device),
             ("Load", f"{load_seconds:.1f} s"),
             ("Prefill", f"{speed.prefill_tokens_per_second:,.1f} tokens/s over {speed.prompt_tokens:,} tokens"),
-            ("Decode", f"{speed.decode_tokens_per_second:,.1f} tokens/s over {speed.new_tokens:,} tokens"),
+            ("Decode", f"{speed.decode_tokens_per_second:,.1f} tokens/s over {speed.new_tokens:,} tokens{each}"),
             (
-                "Weights read",
+                "Weights read" if parallel == 1 else "Weights read, at least",
                 f"{bytes_read / 1e9:,.1f} GB/s, {bytes_read / limit:.0%} of the measured {limit / 1e9:,.1f} GB/s",
             ),
             ("Peak memory", f"{decimal(speed.peak_ram_bytes)} of RAM{on_gpu}"),

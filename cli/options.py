@@ -73,6 +73,10 @@ ContextOption = Annotated[
 GpuMemoryOption = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Use no more than this, such as 24GB.", show_default="what is free")
 ]
+CacheDiskOption = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Disk for long prompts, which then outlast a restart.", show_default="off"),
+]
 DraftsOption = Annotated[bool, typer.Option(help="Guess tokens ahead where that is faster. Replies stay the same.")]
 DenseOption = Annotated[
     str | None,

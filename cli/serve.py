@@ -11,6 +11,7 @@ import typer
 import ling_edge
 from ling_edge.cli.options import (
     BitsOption,
+    CacheDiskOption,
     ContextOption,
     Device,
     DeviceOption,
@@ -56,6 +57,10 @@ def serve(
     snapshot_memory: Annotated[
         str, typer.Option(metavar="SIZE", help="RAM for earlier conversations, up to a quarter of what is free.")
     ] = "4GB",
+    cache_disk: CacheDiskOption = None,
+    parallel: Annotated[
+        int | None, typer.Option(min=1, max=8, help="The most replies at once.", show_default="as many as fit, up to 8")
+    ] = None,
     think: Annotated[
         bool, typer.Option(help="Let the model reason before it answers.", rich_help_panel=_DEFAULTS)
     ] = True,
@@ -76,6 +81,8 @@ def serve(
         "context": context,
         "gpu_memory": parse_size("--gpu-memory", gpu_memory),
         "snapshot_memory": parse_size("--snapshot-memory", snapshot_memory),
+        "cache_disk": parse_size("--cache-disk", cache_disk),
+        "parallel": parallel,
         "drafts": drafts,
     }
     sampling: Options = {

@@ -28,6 +28,8 @@ def load(
     gpu_memory: int | None = None,
     drafts: bool = True,
     snapshot_memory: int | None = None,
+    cache_disk: int | None = None,
+    parallel: int | None = None,
     notify: Notify = _log.warning,
     progress: Progress = no_progress,
 ) -> "Model":
@@ -37,13 +39,14 @@ def load(
     `gpu_memory`, in bytes, are chosen to suit the machine unless they are given.
     `bits` is the size of a checkpoint's experts, from 2 to 4.5. With "auto" any earlier conversion serves, and a first
     one gets the largest size that keeps this machine off the disk.
-    `drafts` and `snapshot_memory`, in bytes, change only the speed.
+    `drafts`, `snapshot_memory` and `cache_disk`, both in bytes, and `parallel`, the most replies at once, change only
+    the speed.
     Raises DamagedModel if the model's files do not match their stored checksums.
     """
     # Imported here because torch takes a second, and `ling-edge --help` imports this package.
     from ling_edge.chat.files import ChatFiles
     from ling_edge.chat.model import Model
-    from ling_edge.engine.engine import SNAPSHOT_BYTES
+    from ling_edge.engine.cache.prefix_cache import SNAPSHOT_BYTES
     from ling_edge.format.folder import ModelFolder
     from ling_edge.offload.plan import checked_context
     from ling_edge.quant.cache import runnable_folder
@@ -53,7 +56,15 @@ def load(
     check_device(device)
     notify = functools.cache(notify)  # a conversion chooses a device too
     snapshots = SNAPSHOT_BYTES if snapshot_memory is None else snapshot_memory
-    limits = Limits(context, gpu_memory, binding=bool(context or gpu_memory), drafts=drafts, snapshot_bytes=snapshots)
+    limits = Limits(
+        context,
+        gpu_memory,
+        binding=bool(context or gpu_memory),
+        drafts=drafts,
+        snapshot_bytes=snapshots,
+        disk_bytes=cache_disk,
+        parallel=parallel,
+    )
     folder = ModelFolder(runnable_folder(path, device, notify, progress, limits, None if bits == "auto" else bits))
     checked_context(folder.architecture, context)  # before the files are read, which can take minutes
     folder.verify(notify, progress)

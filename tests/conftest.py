@@ -17,6 +17,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 import ling_edge
+from ling_edge.engine.thread import engine_thread
 from ling_edge.format.schemes import BY_CODE
 from ling_edge.quant.convert import quantize
 from ling_edge.quant.recipe import Recipe
@@ -46,6 +47,8 @@ def sandboxed_cache(tmp_path_factory):
 def seeded_and_sandboxed(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setenv("LING_EDGE_CACHE", str(tmp_path / "cache"))
+    yield
+    engine_thread().call(tuple)  # a cancelled generation's last pass must not run into the next test
 
 
 @pytest.fixture(scope="session")

@@ -19,11 +19,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ling_edge.engine.sampling import Sampler
+from ling_edge.engine.sampling import Sampler, Sampling
 from ling_edge.format.schemes import BF16, BY_CODE, FP8, INT4
 from ling_edge.format.tensors import expert_tensors
 from ling_edge.kernels.cuda.backend import CudaBackend
 from ling_edge.kernels.interface import DECODE_TOKENS
+from ling_edge.model.batch import Batch
 from ling_edge.model.ling import Ling
 from ling_edge.model.state import State
 from ling_edge.offload.cache import ExpertCache
@@ -78,7 +79,7 @@ def run_every_launch(backend: CudaBackend, model: str, recipe: Recipe, lengths: 
     weights = RandomModel(config, recipe, "meta", mtp=True)
     ling = Ling(weights, backend, mtp=True)
     a = weights.architecture
-    state = State(a, backend, mtp=ling.mtp is not None)
+    state = State.alone(a, backend, sum(lengths), mtp=ling.mtp is not None)
     layout = weights.record_layout(expert_tensors(a)[a.dense_layers])
     group = ExpertGroup(
         tuple(range(moe_layers)), layout, moe_layers * a.experts, a.experts_per_token, cached=1000, pinned=1000
@@ -87,12 +88,14 @@ def run_every_launch(backend: CudaBackend, model: str, recipe: Recipe, lengths: 
     mailbox = Mailbox.pinned(a.experts_per_token, a.hidden, backend.device)
     assert mailbox
     handoff = Handoff(backend, mailbox)
-    sampler = Sampler(a.vocabulary, 8, backend.device)
+    sampler = Sampler(Sampling(), backend.empty(a.vocabulary), (), 8)
     backend.embed(ling.embedding, backend.empty(1, dtype=torch.int64))
-    backend.draw(backend.empty(a.vocabulary), sampler.buffers, state.position)
+    backend.draw(backend.empty(a.vocabulary), sampler.buffers, 0)
     for number, tokens in enumerate(lengths):
-        ling.logits(ling.forward(backend.empty(tokens, a.hidden), state))
-        if tokens <= DECODE_TOKENS:
+        if tokens > DECODE_TOKENS:
+            ling.logits(ling.forward(backend.empty(tokens, a.hidden), state))
+        else:
+            ling.logits(ling.decode(backend.empty(tokens, a.hidden), Batch(state.pool, tokens)))
             block = ling.layers[a.dense_layers][1]
             assert block.routing
             x = backend.empty(tokens, a.hidden)

@@ -1,13 +1,16 @@
 """A loaded model as programs see it."""
 
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple, Unpack
+from functools import partial
+from typing import Any, NamedTuple, Unpack, overload
 
 import torch
 from torch import Tensor
 
+from ling_edge.chat.batching import started_ahead
 from ling_edge.chat.files import ChatFiles
 from ling_edge.chat.grammars.compiler import Grammars
 from ling_edge.chat.grammars.guide import prepare_guides
@@ -19,22 +22,24 @@ from ling_edge.chat.parsing.tags import Tag, tag_tokens
 from ling_edge.chat.reply import Reply, ReplyStream, chat_events, text_events
 from ling_edge.chat.settings import ChatSettings
 from ling_edge.chat.template import Message, Tool
-from ling_edge.engine.decoder import LogitsCallback
-from ling_edge.engine.engine import Engine, Extras
+from ling_edge.engine.engine import Engine
 from ling_edge.engine.sampling import Guide, Options, Sampling
+from ling_edge.engine.sequence import Extras, LogitsCallback
 from ling_edge.format.folder import ModelFolder
 from ling_edge.kernels.interface import LOGIT_ROWS
 from ling_edge.progress import Progress, no_progress
 
+_LIST_WINDOW = 64  # conversations of a list that the engine knows of at a time
 _REASONING_SHARE = 0.75  # of the tokens that a reply may take, the most that a budget gives to its reasoning
 
 
 class Hooks(NamedTuple):
     """Hooks are the callbacks through which a server follows a generation."""
 
-    check: Callable[[], object] = lambda: None  # called before each chunk of the prompt and each token; it may raise
+    check: Callable[[], object] = lambda: None  # called while the prompt is read and after each token; it may raise
     on_logits: LogitsCallback | None = None
     prompt_logits: bool = False  # whether `on_logits` is also shown the prompt's
+    eager: bool = False  # whether it starts at once and runs to its end, however slowly it is read
 
 
 _NO_HOOKS = Hooks()
@@ -61,7 +66,7 @@ class Prompt(NamedTuple):
 class Model:
     """A model answers conversations and continues text.
 
-    It runs one generation at a time, from one thread. Any thread may make a prompt or a stream, which checks its input.
+    Any thread may use it, and generations that overlap run as a batch.
     """
 
     def __init__(self, folder: ModelFolder, files: ChatFiles, engine: Engine) -> None:
@@ -73,7 +78,7 @@ class Model:
         self.history = History(files, engine.context)
         self.grammars = Grammars(files, folder.architecture.vocabulary)
         self._tags = tag_tokens(files.vocabulary.tokenizer)
-        engine.sampler.bias[files.vocabulary.size :] = -torch.inf  # the head has rows that no token stands for
+        engine.bias[files.vocabulary.size :] = -torch.inf  # the head has rows that no token stands for
 
     def encode(self, text: str) -> list[int]:
         return self.files.vocabulary.encode(text)
@@ -122,12 +127,22 @@ class Model:
         )
         return self.start(self.chat_prompt(messages, settings), options, hooks, progress)
 
-    def chat(self, messages: str | Sequence[Message], **settings: Any) -> Reply:
-        """Runs `stream` to its end, and returns the reply."""
-        stream = self.stream(messages, **settings)
-        for _ in stream:
-            pass
-        return stream.reply
+    @overload
+    def chat(self, messages: str | Sequence[Message], **settings: Any) -> Reply: ...
+
+    @overload
+    def chat(self, messages: Sequence[Sequence[Message]], **settings: Any) -> list[Reply]: ...
+
+    def chat(self, messages: Any, **settings: Any) -> Reply | list[Reply]:
+        """Runs `stream` to its end, and returns the reply. A list of conversations gets a list of replies."""
+        is_list = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        if not is_list:
+            return self.stream(messages, **settings).whole()
+        hooks = settings.pop("hooks", _NO_HOOKS)
+        for conversation in messages:  # so that a fault in the last one costs no time
+            self.stream(conversation, **settings)
+        streams = (self.stream(each, hooks=hooks._replace(eager=True), **settings) for each in messages)
+        return [stream.whole() for stream in started_ahead(streams, _LIST_WINDOW)]
 
     def text_prompt(self, text: str | Sequence[int], stop: str | Sequence[str], cache_salt: str = "") -> Prompt:
         """Prepares raw text or token ids for `start`."""
@@ -150,13 +165,13 @@ class Model:
     def checked_sampling(self, options: Options) -> Sampling:
         """Returns the checkpoint's sampling settings, updated by the options."""
         sampling = self.files.sampling.updated(**options)
-        self.engine.sampler.check(sampling)
+        self.engine.check(sampling)
         return sampling
 
     def start(
         self, prompt: Prompt, options: Options, hooks: Hooks = _NO_HOOKS, progress: Progress = no_progress
     ) -> ReplyStream:
-        """Returns a reply to the prompt. The model runs only as the reply's deltas or events are taken."""
+        """Returns a reply to the prompt. Unless it is eager, the model runs only as its deltas or events are taken."""
         sampling = self.checked_sampling(options)
         reply = Reply()
 
@@ -167,8 +182,14 @@ class Model:
         def generate(sampling: Sampling, guide: Guide | None) -> Generator[int]:
             boundaries = self.files.boundaries(prompt.tokens)
             extras = Extras(boundaries, guide, hooks.on_logits, hooks.prompt_logits, cache_salt=prompt.cache_salt)
-            generated = self.engine.generate(prompt.tokens, sampling, self.files.stops, reply.usage, report, extras)
-            with closing(generated):
+            if hooks.eager:
+                extras = extras._replace(lead=math.inf)
+            stops = self.files.stops
+            start = partial(self.engine.generate, prompt.tokens, sampling, stops, reply.usage, report, extras)
+            return follow(start, start() if hooks.eager else None)
+
+        def follow(start: Callable[[], Generator[int]], started: Generator[int] | None) -> Generator[int]:
+            with closing(started or start()) as generated:
                 for token in generated:
                     yield token
                     hooks.check()

@@ -10,7 +10,7 @@ from ling_edge.chat.events import Arguments, CallEnd, CallStart, Event, Finish, 
 from ling_edge.chat.parsing.parser import ReplyParser
 from ling_edge.chat.parsing.stops import StopStrings
 from ling_edge.chat.vocabulary import Vocabulary
-from ling_edge.engine.engine import Usage
+from ling_edge.engine.sequence import Usage
 
 
 class Delta(NamedTuple):
@@ -51,6 +51,12 @@ class ReplyStream:
 
     def events(self) -> Iterator[Event]:
         return self._events
+
+    def whole(self) -> Reply:
+        """Takes the rest of the reply, and returns it."""
+        for _ in self._events:
+            pass
+        return self.reply
 
     def __iter__(self) -> Iterator[Delta]:
         for event in self._events:

@@ -1,11 +1,10 @@
-"""Runs one sequence at a time, and reuses what earlier ones share with it."""
+"""What callers on any thread see of the engine, which runs several generations at once on a thread of its own."""
 
 import operator
 import time
-from collections.abc import Collection, Generator, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,116 +12,67 @@ from rich.filesize import decimal
 from torch import Tensor
 
 from ling_edge import host_memory
-from ling_edge.engine.decoder import Decoder, LogitsCallback, NotFinite
+from ling_edge.engine.cache.memory import Memory
+from ling_edge.engine.cache.pages import SPARE_PAGES
+from ling_edge.engine.cache.prefix_cache import Spacing
+from ling_edge.engine.cache.ram import LEAST_TOKENS, RamGuard, token_bytes
+from ling_edge.engine.decoder import Decoder
+from ling_edge.engine.loop import Loop
+from ling_edge.engine.passes import Draw
 from ling_edge.engine.prefill import Prefiller
-from ling_edge.engine.prefix_cache import PrefixCache, Spacing, Tokens
-from ling_edge.engine.ram import RamGuard, peak_token_bytes
-from ling_edge.engine.sampling import Guide, Sampler, Sampling
+from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.engine.scheduler import Scheduler
+from ling_edge.engine.sequence import ContextFull, Drawn, Ended, Extras, Reading, Sequence, Usage
+from ling_edge.engine.thread import engine_thread
 from ling_edge.errors import LingEdgeError
-from ling_edge.kernels.interface import CACHE_STEP, DECODE_TOKENS, LOGIT_ROWS, streams
+from ling_edge.kernels.interface import DECODE_TOKENS, LOGIT_ROWS, streams
+from ling_edge.model.batch import Rows
 from ling_edge.model.ling import Ling
+from ling_edge.model.pool import Pool, pages_for
 from ling_edge.model.state import State
 from ling_edge.offload.host.mailbox import Stalled
 from ling_edge.progress import Progress, no_progress
-
-SNAPSHOT_BYTES = 500_000_000
-
-
-class ContextFull(LingEdgeError):
-    """A sequence is longer than the context, or than the free RAM can hold."""
-
-
-@dataclass
-class Usage:
-    """The counts and times of one generation. They are filled in as it runs."""
-
-    prompt_tokens: int = 0
-    cached_tokens: int = 0  # of the prompt, reused from earlier turns
-    new_tokens: int = 0  # without the stop token
-    prefill_seconds: float = 0.0  # up to the first new token
-    decode_steps: int = 0
-    decode_seconds: float = 0.0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0  # of the drafted ones
-    finish: Literal["stop", "length"] | None = None  # None until it ends by itself
-
-    @property
-    def prefill_speed(self) -> float:
-        return (self.prompt_tokens - self.cached_tokens) / self.prefill_seconds if self.prefill_seconds else 0.0
-
-    @property
-    def decode_speed(self) -> float:
-        return self.decode_steps / self.decode_seconds if self.decode_seconds else 0.0
-
-
-class Extras(NamedTuple):
-    """The optional inputs of a generation, beside its prompt and sampling settings."""
-
-    boundaries: Collection[int] = ()  # where the prompt's messages begin
-    guide: Guide | None = None
-    on_logits: LogitsCallback | None = None
-    prompt_logits: bool = False  # `on_logits` gets the prompt's too, so none of the prompt can be reused
-    inexact: bool = False  # even with a seed: see `Engine.keep_exact`
-    cache_salt: str = ""  # only generations with the same salt reuse each other's states
-
 
 _PLAIN = Extras()
 _USUAL_SPACING = Spacing()
 
 
 class Engine:
-    """An engine generates tokens from a model. It holds the live sequence's state and the prefix cache."""
+    """An engine generates tokens from a model. Its sequences share one pool of memory and one prefix cache."""
 
     def __init__(
         self,
         model: Ling,
         context: int | None = None,
         prefill_chunk: int | None = None,
+        slots: int = DECODE_TOKENS,
         *,
+        pool_tokens: int | None = None,
         spacing: Spacing = _USUAL_SPACING,
-        cache_step: int = CACHE_STEP,
         runs_ahead: bool | None = None,
     ) -> None:
-        """On a GPU the whole context is allocated now. On the CPU it grows with the sequence.
+        """`slots` is the most sequences that run at once.
 
-        The keyword arguments go to the prefix cache, the state and the decoder. They change only the speed.
+        They share `pool_tokens`, which is one context on a GPU. On the CPU, where only written pages take RAM, each may
+        have a context of its own, up to the model's in all. The keyword arguments change only the speed.
         """
         backend = model.backend
         on_cpu = backend.device.type == "cpu"
+        mtp = model.mtp is not None
         self.model = model
         self.context = context or model.architecture.context
         self.architecture = model.architecture.stretched_to(self.context)
-        capacity = 1 if on_cpu else self.context
-        self.state = State(self.architecture, backend, capacity, model.mtp is not None, cache_step)
-        self.sampler = Sampler(model.architecture.vocabulary, self.context, backend.device)
-        self.decoder = Decoder(model, self.state, self.sampler, runs_ahead)
-        chunk = prefill_chunk or backend.prefill_chunk
-        prefix_cache = PrefixCache(self.state, SNAPSHOT_BYTES, spacing)
-        self.prefiller = Prefiller(model, self.state, self.decoder, chunk, prefix_cache)
-        self._ram = RamGuard(self.architecture, self.state, chunk) if on_cpu else None
-        self._owner: Usage | None = None
-
-    def warm_up(self) -> None:
-        """Compiles a GPU's kernels now, so that the first reply neither stalls nor is timed with that."""
-        x = self.model.embed([0] * (DECODE_TOKENS + 1)).to(self.model.backend.device)
-        self.model.forward(x, self.state, advance=False)
-        self.decoder.cached_length = None
-        self.decoder.passes.replay_step()
-        if self.model.mtp:
-            self.decoder.passes.guess(0, 1)
-
-    def keep_exact(self, exact: bool) -> None:
-        """Says whether the GPU must compute every expert from now on, so that no bit depends on what is cached.
-
-        The CPU rounds differently. An exact sequence therefore reuses nothing that it may have had a part in.
-        """
-        offload = self.model.offload
-        if offload is None:
-            return
-        offload.allow_sharing(not exact)
-        if exact and offload.cpu_share.used:
-            self.prefiller.forget()
-            offload.cpu_share.used = False
+        if pool_tokens is None:
+            pool_tokens = min(slots * self.context, max(model.architecture.context, 8 * LEAST_TOKENS)) if on_cpu else 0
+        pages = pages_for(max(pool_tokens, self.context)) + SPARE_PAGES
+        self.pool = Pool(self.architecture, backend, self.context, pages, slots, mtp)
+        self.bias = torch.zeros(model.architecture.vocabulary, device=backend.device)  # of every generation's scores
+        self.prefiller = Prefiller(model, prefill_chunk or backend.prefill_chunk)
+        self.decoder = Decoder(model, self.pool, self.bias, runs_ahead)
+        self._ram = RamGuard(self.architecture, mtp, self.prefiller.chunk) if on_cpu else None
+        self.scheduler = Scheduler(Memory(self.pool, spacing, self._ram), self.prefiller.chunk_at)
+        self._loop = Loop(model, self.scheduler, self.prefiller, self.decoder)
+        self._thread = engine_thread()
 
     def generate(
         self,
@@ -133,81 +83,100 @@ class Engine:
         progress: Progress = no_progress,
         extras: Extras = _PLAIN,
     ) -> Generator[int, None, None]:
-        """Yields the new tokens, without the stop token. A reply that RAM cannot hold ends as at a full context."""
+        """Starts a generation, and returns its new tokens, without the stop token. Closing or dropping them stops it.
+
+        A reply that RAM cannot hold ends as at a full context.
+        """
         tokens = np.array(self.checked(prompt, room=1), np.int32)
+        self.check(sampling)
         limit = min(sampling.max_tokens, self.context - len(tokens))
-        self._owner = usage
+        exact = self.model.offload is not None and sampling.seed is not None and not extras.inexact
         usage.prompt_tokens = len(tokens)
-        started = time.perf_counter()
-        self._check_files()
-        self.keep_exact(sampling.seed is not None and not extras.inexact)
-        torch_threads = torch.get_num_threads()  # the CPU backend lowers this while other programs are busy
+        following = self._follow(Sequence(tokens, sampling, stops, limit, extras, exact), usage, progress)
+        next(following)
+        return cast(Generator[int, None, None], following)
+
+    def _follow(self, sequence: Sequence, usage: Usage, progress: Progress) -> Generator[int | None, None, None]:
+        """Yields None once the sequence has been handed over, and then its tokens."""
+        read = 0
+        submitted = time.perf_counter()
+        first_token_time = 0.0
+
+        def report() -> None:
+            if not sequence.taken:
+                progress("Reading the prompt", read, usage.prompt_tokens - usage.cached_tokens)
+
         try:
-            for step, token in enumerate(self._tokens(tokens, sampling, limit, usage, progress, extras)):
-                now = time.perf_counter()
-                usage.drafted_tokens = self.decoder.drafted
-                usage.accepted_tokens = self.decoder.accepted
-                if step:
-                    usage.decode_steps = step
-                    usage.decode_seconds = now - started
+            self._thread.post(partial(self._loop.add, sequence))
+            yield None
+            while True:
+                update = self._thread.receive(sequence.updates, meanwhile=report)
+                if isinstance(update, Ended):
+                    if update.error:
+                        raise update.error
+                    usage.finish = sequence.finish
+                    return
+                if isinstance(update, Reading):
+                    usage.cached_tokens, read = update
+                    report()
+                elif isinstance(update, Drawn):
+                    first_token_time = first_token_time or update.time
+                    usage.queue_seconds = sequence.started - submitted
+                    usage.prefill_seconds = first_token_time - sequence.started
+                    usage.decode_seconds = update.time - first_token_time
+                    usage.decode_steps = sequence.taken
+                    usage.drafted_tokens = update.drafted
+                    usage.accepted_tokens = update.accepted
+                    usage.finish = update.finish
+                    sequence.taken += 1
+                    if sequence.generated - sequence.taken + 1 >= sequence.extras.lead:  # it may have paused
+                        self._thread.post(self._loop.wake)
+                    if update.finish != "stop":
+                        usage.new_tokens += 1
+                        yield update.token
                 else:
-                    usage.prefill_seconds = now - started
-                    started = now
-                if token in stops:
-                    self._check_files()
-                    usage.finish = "stop"
-                    return
-                is_last = step + 1 == limit or not self._may_go_on(len(tokens) + step + 1)
-                self._check_files(only_if_due=not is_last)
-                usage.new_tokens += 1
-                usage.finish = "length" if is_last else None
-                yield token
-                if is_last:
-                    return
-                if self._owner is not usage:
-                    raise LingEdgeError("Another generation has started on this model. Finish one before the next.")
-        except (NotFinite, Stalled):
-            self.prefiller.forget()
-            self._check_files()  # which may know the cause
-            raise
+                    update()
         finally:
-            if torch.get_num_threads() != torch_threads:
-                torch.set_num_threads(torch_threads)
-            self.prefiller.spares.refill()
-            if self.model.offload and usage.decode_steps:
-                self.model.offload.save_usage()
+            self._thread.post(partial(self._loop.cancel, sequence))
 
-    def _tokens(
-        self, prompt: Tokens, sampling: Sampling, limit: int, usage: Usage, progress: Progress, extras: Extras
-    ) -> Iterator[int]:
-        """Reads the prompt and draws the first token. Returns an iterator over that token and the rest."""
+    def call[Result](self, work: Callable[[], Result]) -> Result:
+        """Runs a function on the engine's thread, between two steps."""
 
-        def between_chunks(stage: str, done: int, total: int) -> None:
-            self._check_files(only_if_due=True)
-            if self._ram:
-                self._ram.note_length(usage.cached_tokens + done)
-            self._require_ram(len(prompt), working=True)  # another program may have taken it meanwhile
-            progress(stage, done, total)
+        def on_own_device() -> Result:
+            with torch.cuda.device_of(self.bias):
+                return work()
 
-        self.decoder.settle()
-        if self._ram:
-            self.prefiller.prefix_cache.limit_growth(self._ram.spare_bytes(len(prompt)))
-        reusable = prompt[:0] if extras.prompt_logits else prompt
-        usage.cached_tokens = self.prefiller.resume(reusable, extras.cache_salt)
-        on_logits = extras.on_logits if extras.prompt_logits else None
-        hidden_states = self.prefiller.read(prompt, usage.cached_tokens, extras.boundaries, between_chunks, on_logits)
-        self.sampler.prepare(sampling, self.decoder.text, limit, extras.guide)
-        tokens = self.decoder.tokens(hidden_states, limit, extras.on_logits)
-        try:
-            return chain([next(tokens)], tokens)
-        except NotFinite:
-            if not usage.cached_tokens:
-                raise
-        self.prefiller.forget()  # what an earlier request left may be to blame
-        return self._tokens(prompt, sampling, limit, usage, progress, extras)
+        return self._thread.call(on_own_device)
+
+    def forget(self) -> None:
+        """Empties the prefix cache in RAM, so that the next prompt starts from nothing."""
+        self.call(lambda: self.scheduler.memory.prefix_cache.clear())
+
+    def lend_state(self) -> State:
+        """Returns an empty state over the whole pool, for a caller that runs the model while no generation does.
+
+        Under offloading, the GPU then computes every expert.
+        """
+        self.forget()
+        if self.model.offload:
+            self.model.offload.allow_sharing(False)
+        return State.filling(self.pool, self.model.backend)
+
+    def warm_up(self) -> None:
+        """Compiles a GPU's kernels now, so that the first reply neither stalls nor is timed with that."""
+        model = self.model
+        state = self.lend_state()
+        tokens = min(DECODE_TOKENS + 1, self.context - 1)
+        model.forward(model.embed([0] * tokens).to(model.backend.device), state)
+        sampler = Sampler(Sampling(), self.bias, (), 1)
+        passes = self.decoder.passes
+        rows = Rows(state.slot, state.length)
+        if model.mtp:
+            passes.guess(0, rows, sampler, 0, 1)
+        passes.draw([Draw(passes.score([rows]).scores, sampler, 0)])
 
     def logits(self, tokens: Iterable[int]) -> Iterator[Tensor]:
-        """Returns the scores after each token of a fresh sequence, `LOGIT_ROWS` rows at a time.
+        """Returns the scores after each token of a fresh sequence, `LOGIT_ROWS` rows at a time, on the host.
 
         It refuses an input whose scores would not all fit in RAM at once.
         """
@@ -215,7 +184,7 @@ class Engine:
         per_token = 4 * self.architecture.vocabulary
         free = host_memory.available_ram()
         if self._ram:
-            per_token += peak_token_bytes(self.architecture, mtp=False)
+            per_token += token_bytes(self.architecture, mtp=False)
             free = self._ram.spare_bytes(0)
         most = max(free // per_token, DECODE_TOKENS)
         if len(ids) > most:
@@ -223,22 +192,24 @@ class Engine:
                 f"The logits of {len(ids):,} tokens need {decimal(len(ids) * per_token)} of RAM, and "
                 f"{decimal(free)} is free for them. Give at most {most:,} tokens, or close other programs."
             )
-        return self._logits(ids)
+        pieces = self.logits_here(ids)
+        return (self.call(lambda: next(pieces).cpu()) for _ in range(0, len(ids), LOGIT_ROWS))
 
-    def _logits(self, ids: list[int]) -> Iterator[Tensor]:
+    def logits_here(self, ids: list[int]) -> Iterator[Tensor]:
+        """Computes the pieces of `logits` on the thread that takes them, and leaves them on the device."""
         model = self.model
         chunk = self.prefiller.chunk
-        state = State(self.architecture, model.backend, len(ids))
-        self._check_files()
+        state = State.alone(self.architecture, model.backend, len(ids))
+        model.check_files()
         for start in range(0, len(ids), chunk):
             embedded = model.embed(ids[start : start + chunk]).to(model.backend.device)
             for rows in self._exact_pass(embedded, state).split(LOGIT_ROWS):
                 logits = model.logits(rows)
-                self._check_files()
+                model.check_files()
                 yield logits
 
     def _exact_pass(self, embedded: Tensor, state: State) -> Tensor:
-        """Runs a pass beside the live sequence, wholly on the GPU."""
+        """Runs a pass beside the running sequences, wholly on the GPU."""
         model = self.model
         if model.offload is None:
             return model.forward(embedded, state)
@@ -247,14 +218,19 @@ class Engine:
         streams(embedded.device).synchronize()
         try:
             model.check_worker()
-        except Stalled:
-            self._owner = None  # it may have been a step of the live sequence that stalled
-            self.prefiller.forget()
+        except Stalled as error:  # it may have been a queued step of theirs that stalled
+            self._loop.fail_all(error)
             raise
         return hidden_states
 
+    def check(self, sampling: Sampling) -> None:
+        """Refuses settings that do not suit this vocabulary."""
+        vocabulary = self.architecture.vocabulary
+        if not all(0 <= token < vocabulary for token in sampling.logit_bias):
+            raise LingEdgeError(f"The token ids in logit_bias must lie between 0 and {vocabulary - 1}.")
+
     def checked(self, tokens: Iterable[int], room: int) -> list[int]:
-        """Returns the ids as a list, if they are valid and fit with `room` more. Any thread may call this."""
+        """Returns the ids as a list, if they are valid and fit with `room` more."""
         architecture = self.model.architecture
         try:
             ids = list(map(operator.index, tokens))
@@ -274,28 +250,6 @@ class Engine:
             )
         if min(ids) < 0 or max(ids) >= architecture.vocabulary:
             raise LingEdgeError(f"Token ids must lie between 0 and {architecture.vocabulary - 1}.")
-        self._require_ram(len(ids))
+        if self._ram and len(ids) > LEAST_TOKENS and len(ids) > (longest := self._ram.longest()):
+            raise ContextFull.of_ram(len(ids), longest)
         return ids
-
-    def _require_ram(self, length: int, working: bool = False) -> None:
-        if self._ram and not self._ram.allows(length, working):
-            raise ContextFull(
-                f"The prompt is too long: it has {length:,} tokens, and the free RAM holds about "
-                f"{self._ram.longest(working):,}. Shorten the prompt, or close other programs."
-            )
-
-    def _may_go_on(self, length: int) -> bool:
-        """Whether RAM lets a reply grow beyond that length. It looks once in `CACHE_STEP` tokens."""
-        if self._ram is None or length % CACHE_STEP:
-            return True
-        self._ram.note_length(length)
-        return self._ram.allows(length + 1, working=True)
-
-    def _check_files(self, only_if_due: bool = False) -> None:
-        """Raises DamagedModel if weights that the model reads have been overwritten."""
-        if not self.model.reads_files:
-            return
-        if only_if_due:
-            self.model.files.check_if_due()
-        else:
-            self.model.files.check()

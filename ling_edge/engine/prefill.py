@@ -1,138 +1,100 @@
-"""Brings the state to a prompt, reading only what the live sequence and the snapshots do not already cover."""
+"""Reads the chunks of prompts, and copies the recurrent state at their marks on the way."""
 
-from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from ling_edge.engine.decoder import Decoder, LogitsCallback
-from ling_edge.engine.prefix_cache import PrefixCache, Tokens, begins_with
-from ling_edge.engine.spares import Spares
-from ling_edge.kernels.interface import LOGIT_ROWS
-from ling_edge.model.ling import Ling
+from ling_edge.engine.cache.memory import Memory
+from ling_edge.engine.scheduler import Chunk
+from ling_edge.kernels.interface import LOGIT_ROWS, streams
+from ling_edge.model.ling import DEFERRED_TOKENS, Ling
 from ling_edge.model.state import State
-from ling_edge.progress import Progress
 
-MOST_MARKS = 3  # in a prompt; a GPU's plan has room for that many copies of the state
+# A block's attention takes time by its tokens times their position. These products keep it under a second on two cores.
+_BLOCK_WORK = 1 << 22
+_WHOLE_PASS_WORK = 1 << 18
 
 
 class Prefiller:
-    """The part of the engine that reads prompts in chunks, and leaves snapshots in the prefix cache as it goes."""
+    """The part of the engine that reads prompts.
 
-    def __init__(self, model: Ling, state: State, decoder: Decoder, chunk: int, prefix_cache: PrefixCache) -> None:
+    A CPU gives way after each block of a chunk, which costs nothing. A GPU's chunks are quick, or else they have
+    borrowed the expert cache's memory, so each runs whole.
+    """
+
+    def __init__(self, model: Ling, chunk: int) -> None:
         self._model = model
-        self._state = state
-        self._decoder = decoder
         self.chunk = chunk
-        self.prefix_cache = prefix_cache
-        self.spares = Spares(len(state.recurrent_state))
+        self._gives_way = model.backend.device.type == "cpu" and model.offload is None
 
-    def forget(self) -> None:
-        """Makes the next prompt start from nothing."""
-        self.prefix_cache.clear()
-        self._decoder.cached_length = None
+    def chunk_at(self, position: int) -> int:
+        """Returns the tokens of a chunk. Far into a prompt attention takes most of the time, so fewer lose nothing."""
+        tokens = self.chunk
+        while self._gives_way and tokens > DEFERRED_TOKENS and tokens * position > _BLOCK_WORK:
+            tokens //= 2
+        return tokens
 
-    def resume(self, tokens: Tokens, salt: str) -> int:
-        """Makes the state hold as long a start of `tokens` as it can without a pass, and returns that length."""
-        decoder = self._decoder
-        prefix_cache = self.prefix_cache
-        live = np.array(decoder.text[: decoder.cached_length or 0], np.int32)
-        found = prefix_cache.longest(tokens, salt)
-        found_length = len(found.tokens) if found else 0
-        goes_on = decoder.cached_length is not None and found_length <= len(live) < len(tokens)
-        if goes_on and salt == prefix_cache.salt and begins_with(tokens, live):
-            return len(live)
-        # Where only the last reply differs, it was replaced. Otherwise this is another conversation, which may return.
-        is_another = found is not prefix_cache.tip or salt != prefix_cache.salt
-        if is_another and len(live) >= prefix_cache.tip_length + prefix_cache.spacing.least_gap:
-            prefix_cache.add(live, self._copy(self._state.recurrent_state))
-        decoder.cached_length = None
-        prefix_cache.restore(found)
-        prefix_cache.salt = salt
-        return prefix_cache.tip_length
+    def run(self, chunk: Chunk, memory: Memory) -> None:
+        """Does the next part of a chunk's pass."""
+        if chunk.start == chunk.end:
+            chunk.done = True
+            return
+        chunk.blocks = chunk.blocks or self._pass(chunk, memory)
+        hidden_states = next(chunk.blocks)
+        if hidden_states is None:
+            return
+        chunk.blocks = None
+        sequence = chunk.sequence
+        sequence.length = chunk.end
+        if chunk.end == len(sequence.prompt):
+            sequence.hidden_states = hidden_states[-1:].to("cpu", copy=True)
+        if sequence.extras.prompt_logits and sequence.extras.on_logits:
+            self._show_logits(chunk, hidden_states)
+        chunk.done = True
 
-    def read(
-        self,
-        prompt: Tokens,
-        start: int,
-        boundaries: Collection[int],
-        progress: Progress,
-        on_logits: LogitsCallback | None,
-    ) -> Tensor:
-        """Reads from `start` on, and returns the last token's hidden states. Messages begin at the `boundaries`."""
-        decoder = self._decoder
-        end = len(prompt)
-        marks = self._marks(boundaries, start, len(prompt))
-        decoder.text = array("i", prompt.tobytes())
-        decoder.cached_length = start
-        self._state.reserve(len(prompt))
-        self._keep(prompt[:start], start in marks)
-        for first in range(start, end, self.chunk):
-            progress("Reading the prompt", first - start, end - start)
-            last = min(first + self.chunk, end)
-            decoder.cached_length = None
-            hidden_states = self._pass(prompt, first, last, [mark for mark in marks if first < mark < last])
-            decoder.cached_length = last
-            if last < end:
-                self._keep(prompt[:last], last in marks or self._is_due(last, end))
-            else:  # the template may render the coming reply in other tokens, or it may be asked for again
-                last_row = hidden_states[-1:].to("cpu", copy=True)
-                self.prefix_cache.add(prompt, self._copy(self._state.recurrent_state), last_row)
-            if on_logits:
-                self._show_logits(hidden_states, prompt[first + 1 : last + 1], on_logits)
-        progress("Reading the prompt", end - start, end - start)
-        self.prefix_cache.trim()
-        assert self.prefix_cache.tip and self.prefix_cache.tip.hidden_states is not None
-        return self.prefix_cache.tip.hidden_states.to(self._model.backend.device)
-
-    def _marks(self, boundaries: Collection[int], start: int, end: int) -> list[int]:
-        """Places snapshots after the first message, which other conversations share, and before the last two."""
-        inside = sorted(place for place in boundaries if 0 < place < end)
-        marks = [self.prefix_cache.tip_length]
-        for place in inside[:1] + inside[1:][1 - MOST_MARKS :]:
-            if max(start, marks[-1] + self.prefix_cache.spacing.least_gap) <= place:
-                marks.append(place)
-        return marks[1:]
-
-    def _pass(self, prompt: Tokens, first: int, last: int, marks: Sequence[int]) -> Tensor:
-        """Reads one chunk, and copies the state at each mark. A pass for each piece would read the experts again."""
-        state = self._state
+    def _pass(self, chunk: Chunk, memory: Memory) -> Iterator[Tensor | None]:
+        """Yields None wherever it gives way, and then the hidden states."""
         model = self._model
-        embedded = model.embed(prompt[first:last].tolist()).to(model.backend.device)
-        copies = {mark - first: self._state_buffer() for mark in marks}
-        try:
-            state.marks = copies
-            hidden_states = model.forward(embedded, state)
-        finally:
-            state.marks = {}
-        for offset, copy in copies.items():
-            on_host = copy if copy.is_cpu else self._copy(copy)
-            self.prefix_cache.add(prompt[: first + offset], on_host)
+        pool = memory.pool
+        sequence = chunk.sequence
+        embedded = model.embed(sequence.tokens[chunk.start : chunk.end]).to(model.backend.device)
+        state = State(pool, model.backend, sequence.slot, chunk.start)
+        # A pass for each piece between two marks would read the experts again. A GPU that copied straight to the host
+        # would wait in every layer, so it borrows free slots for as long as there are any.
+        lent = [] if pool.on_host else [pool.states[slot] for slot in memory.free_slots]
+        for mark in chunk.marks:
+            if mark < chunk.end:
+                state.marks[mark - chunk.start] = lent.pop() if lent else memory.spares.take()
+        is_quick = len(embedded) <= DEFERRED_TOKENS and len(embedded) * chunk.start <= _WHOLE_PASS_WORK
+        if self._gives_way and not is_quick:
+            for hidden_states in model.forward_by_blocks(embedded, state):
+                if hidden_states is None:
+                    yield None
+        else:
+            hidden_states = self._whole_pass(chunk, embedded, state)
+        for offset, copy in state.marks.items():
+            chunk.states[chunk.start + offset] = copy if copy.is_cpu else memory.spares.take().copy_(copy)
+        yield hidden_states
+
+    def _whole_pass(self, chunk: Chunk, embedded: Tensor, state: State) -> Tensor:
+        model = self._model
+        offload = model.offload
+        if offload:
+            offload.allow_sharing(not chunk.sequence.exact)
+            offload.cpu_share.used = False
+        hidden_states = model.forward(embedded, state)
+        streams(embedded.device).synchronize()  # so that the scheduler learns how long it took
+        model.check_worker()
+        if offload:
+            chunk.sequence.had_cpu_share |= offload.cpu_share.used
         return hidden_states
 
-    def _state_buffer(self) -> Tensor:
-        """Room for a recurrent state, on the model's device."""
-        live = self._state.recurrent_state
-        return self.spares.take() if live.is_cpu else torch.empty_like(live)
-
-    def _is_due(self, length: int, end: int) -> bool:
-        """Whether a long prompt has gone far enough for another snapshot, and is not about to get its last."""
-        interval = self.prefix_cache.spacing.interval
-        due = self.prefix_cache.tip_length + max(interval, length // 8)
-        return due <= length < end - interval // 2
-
-    def _show_logits(self, hidden_states: Tensor, following: Tokens, on_logits: LogitsCallback) -> None:
-        """`following` holds the token after each row. The prompt's last row has none, and is left out."""
-        for row in range(0, len(following), LOGIT_ROWS):
-            tokens = following[row : row + LOGIT_ROWS].tolist()
-            on_logits(self._model.logits(hidden_states[row : row + len(tokens)]), tokens)
-
-    def _keep(self, tokens: Tokens, wanted: bool) -> None:
-        if wanted and len(tokens) > self.prefix_cache.tip_length:
-            self.prefix_cache.add(tokens, self._copy(self._state.recurrent_state))
-        self.prefix_cache.trim()
-
-    def _copy(self, recurrent_state: Tensor) -> Tensor:
-        return self.spares.take().copy_(recurrent_state)
+    def _show_logits(self, chunk: Chunk, hidden_states: Tensor) -> None:
+        """Shows the rows that were not shown before. The prompt's last row has no token after it, and is left out."""
+        sequence = chunk.sequence
+        end = min(chunk.end, len(sequence.prompt) - 1)
+        for first in range(max(chunk.start, sequence.scored_length), end, LOGIT_ROWS):
+            last = min(first + LOGIT_ROWS, end)
+            logits = self._model.logits(hidden_states[first - chunk.start : last - chunk.start])
+            sequence.show(logits, sequence.prompt[first + 1 : last + 1].tolist())
+        sequence.scored_length = max(chunk.end, sequence.scored_length)

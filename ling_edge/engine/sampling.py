@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, make_dataclass, replace
 from functools import partial
@@ -16,7 +16,6 @@ from torch import Tensor
 from ling_edge.errors import LingEdgeError
 from ling_edge.kernels.interface import LEAST_DRAW_WIDTH, SamplingBuffers
 
-_DRAW_WIDTHS = (LEAST_DRAW_WIDTH, 128, 1024)  # each needs its own graphs, so there are few
 _LARGEST_FACTOR = 1e20
 
 
@@ -108,50 +107,37 @@ class Guide(Protocol):
 
 
 class Sampler:
-    """A sampler keeps a generation's settings and random numbers in the buffers that the backend draws from."""
+    """A sampler keeps one generation's settings and random numbers in the buffers that the backend draws from.
 
-    def __init__(self, vocabulary: int, context: int, device: torch.device) -> None:
-        self.bias = torch.zeros(vocabulary, device=device)  # each generation adds its own bias to this one
-        settings = torch.zeros(3, dtype=torch.float64, device=device)
-        uniforms = torch.zeros(context + 1, dtype=torch.float64, device=device)
-        self.buffers = SamplingBuffers(self.bias.clone(), settings, uniforms, 0)
-        self.prepare(Sampling(), (), 0)
+    It replaces its bias rather than changing it, so generations with no bias of their own share one tensor.
+    """
 
-    def check(self, settings: Sampling) -> None:
-        """Refuses settings that do not suit this vocabulary. Any thread may call it."""
-        vocabulary = len(self.bias)
-        if not all(0 <= token < vocabulary for token in settings.logit_bias):
-            raise LingEdgeError(f"The token ids in logit_bias must lie between 0 and {vocabulary - 1}.")
-
-    def prepare(self, settings: Sampling, prompt: Sequence[int], count: int, guide: Guide | None = None) -> None:
-        """Fills the buffers for `count` draws after the prompt."""
-        self.check(settings)
+    def __init__(
+        self, settings: Sampling, bias: Tensor, prompt: Iterable[int], count: int, guide: Guide | None = None
+    ) -> None:
+        """Prepares `count` draws after the prompt. `bias` [vocabulary] is the model's, on its device."""
         self._settings = settings
         self._guide = guide
         self._drawn = set[int]()
-        self._fill_settings()
-        uniforms = np.random.default_rng(settings.seed).random(count)
-        self.buffers.uniforms[len(prompt) : len(prompt) + count] = torch.from_numpy(uniforms)
-        self.reshapes = settings.repetition_penalty != 1 or settings.min_p > 0  # whether a bias is not enough
         self._penalizes = bool(settings.presence_penalty or settings.frequency_penalty)
-        self._forbidden = guide.forbidden() if guide else None
+        self.reshapes = settings.repetition_penalty != 1 or settings.min_p > 0  # whether a bias is not enough
+        self.steered = bool(guide or self._penalizes or self.reshapes)  # whether a token can change the next draw
         if self.reshapes:
-            self._seen = torch.zeros_like(self.bias, dtype=torch.bool)
-            self._seen[list(prompt)] = True
-        biased_tokens = [int(token) for token in settings.logit_bias]
-        biases = [float(bias) for bias in settings.logit_bias.values()]
-        self._unmasked = self.bias.clone()
-        self._unmasked[biased_tokens] += self.bias.new_tensor(biases)
+            self._seen = torch.zeros_like(bias, dtype=torch.bool)
+            self._seen[list(map(int, prompt))] = True
+        self._unmasked = bias
+        if settings.logit_bias:
+            self._unmasked = bias.clone()
+            biases = bias.new_tensor(list(map(float, settings.logit_bias.values())))
+            self._unmasked[list(map(int, settings.logit_bias))] += biases
+        vocabulary = len(bias)
+        self.top_k = min(settings.top_k or vocabulary, vocabulary) if settings.temperature else 1
+        temperature = _moderate(settings.temperature) if settings.temperature else 1.0
+        values = bias.new_tensor([temperature, _moderate(settings.top_p), self.top_k], dtype=torch.float64)
+        uniforms = torch.from_numpy(np.random.default_rng(settings.seed).random(count)).to(bias.device)
+        self.buffers = SamplingBuffers(bias, values, uniforms, min(max(self.top_k, LEAST_DRAW_WIDTH), vocabulary))
+        self._forbidden = guide.forbidden() if guide else None
         self._mask()
-
-    @property
-    def steered(self) -> bool:
-        """Whether the next token may change how the one after it is drawn."""
-        return self._penalizes or self.reshapes or self._forbidden is not None
-
-    @property
-    def guided(self) -> bool:
-        return self._guide is not None
 
     def reshaped(self, logits: Tensor) -> Tensor:
         """Returns the logits after the repetition penalty and min-p."""
@@ -175,6 +161,7 @@ class Sampler:
             penalty = self._settings.frequency_penalty
             if token not in self._drawn:
                 penalty += self._settings.presence_penalty
+            self._unmasked = self._unmasked.clone()
             self._unmasked[token] -= float(penalty)
             self._drawn.add(token)
         forbidden_before = self._forbidden
@@ -184,24 +171,13 @@ class Sampler:
         if self._penalizes or self._forbidden is not forbidden_before:
             self._mask()
 
-    def _fill_settings(self) -> None:
-        settings = self._settings
-        vocabulary = len(self.bias)
-        if settings.temperature:
-            temperature = _moderate(settings.temperature)
-            top_k = min(settings.top_k or vocabulary, vocabulary)
-        else:
-            temperature = 1.0
-            top_k = 1
-        width = next((width for width in _DRAW_WIDTHS if top_k <= width), vocabulary)
-        self.buffers = self.buffers._replace(width=min(width, vocabulary))
-        values = np.array([temperature, _moderate(settings.top_p), top_k], np.float64)
-        self.buffers.settings.copy_(torch.from_numpy(values))
+    def check_mask(self) -> None:
+        """Raises if a draw has failed only because the guide left it no token."""
+        if self._forbidden is not None and self.buffers.bias.max() == -torch.inf:
+            raise LingEdgeError("The schema allows no token at this point of the reply. Simplify it.")
 
     def _mask(self) -> None:
-        bias = self.buffers.bias
-        bias.copy_(self._unmasked)
+        bias = self._unmasked
         if self._forbidden is not None:
-            bias.masked_fill_(self._forbidden.to(bias.device), -torch.inf)
-            if bias.max() == -torch.inf:  # the draw would take this for a fault of the model
-                raise LingEdgeError("The schema allows no token at this point of the reply. Simplify it.")
+            bias = bias.masked_fill(self._forbidden.to(bias.device, non_blocking=True), -torch.inf)
+        self.buffers = self.buffers._replace(bias=bias)

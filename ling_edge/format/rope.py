@@ -19,8 +19,8 @@ class Yarn(NamedTuple):
     gain: float | None = None  # on the cosines and sines
 
 
-def rotation_table(capacity: int, theta: float, yarn: Yarn | None = None) -> Tensor:
-    """Returns each position's cosines and sines, [capacity, 32, 2].
+def rotation_table(count: int, theta: float, yarn: Yarn | None = None, first: int = 0) -> Tensor:
+    """Returns the cosines and sines of `count` positions from `first` on, as [count, 32, 2].
 
     Angles are float32 products, as in training: exact ones differ at long positions.
     """
@@ -33,7 +33,7 @@ def rotation_table(capacity: int, theta: float, yarn: Yarn | None = None) -> Ten
         kept = 1 - ((torch.arange(ROPE // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)
         frequencies = 1.0 / (yarn.factor * periods) * (1 - kept) + frequencies * kept
         gain = yarn.gain or 1 + 0.1 * math.log(yarn.factor)
-    angles = torch.arange(capacity, dtype=torch.float32)[:, None] * frequencies
+    angles = torch.arange(first, first + count, dtype=torch.float32)[:, None] * frequencies
     return torch.stack([angles.cos(), angles.sin()], dim=-1) * gain
 
 

@@ -1,6 +1,6 @@
 """What the model asks of a backend.
 
-Shapes: T tokens, D hidden size, H heads, W = 128 H, E experts, R routes per token, C cache capacity.
+Shapes: T tokens, D hidden size, H heads, W = 128 H, E experts, R routes per token, N slots for sequences.
 Activations are float32, with contiguous rows that may be slices of wider ones.
 """
 
@@ -17,7 +17,7 @@ from ling_edge.format.schemes import Matrix
 
 DECODE_TOKENS = 8  # up to this many, a token's result does not depend on how many are passed with it
 LOGIT_ROWS = 128  # scored at a time: 80 MB at Ling's vocabulary. It divides every prefill chunk.
-CACHE_STEP = 256  # a latent cache's capacity is a multiple of this
+PAGE = 64  # tokens in a page of a latent cache
 LEAST_DRAW_WIDTH = 32  # the fewest candidates that sampling sorts
 CACHE_WIDTH = LATENT + ROPE
 ATTENTION_SCALE = (HEAD + ROPE) ** -0.5
@@ -111,7 +111,7 @@ class KdaWeights:
 
 
 class KdaState(NamedTuple):
-    """Holds the recurrent state of one KDA layer."""
+    """Holds the recurrent state of one KDA layer. That of a whole pool has a first axis [N] more."""
 
     window: Tensor  # [3, 3 W]: the last inputs of the convolution, oldest first
     memory: Tensor  # [H, 128 keys, 128 values]
@@ -127,19 +127,33 @@ class MlaWeights:
 
 
 class LatentCache(NamedTuple):
-    """Holds the KV cache of one MLA layer."""
+    """Holds the paged KV cache of one MLA layer, and says where a pass's T tokens belong in it.
 
-    entries: Tensor  # [C, 576]: a normalised latent, then the rotated key
-    rotations: Tensor  # [C, 32, 2]: cosine and sine
-    position: Tensor  # int32 [1]: where the first of the T tokens goes
+    In a prefill S is 1, and the tokens follow each other. In a decode pass S is T, and each has a place of its own.
+    """
+
+    entries: Tensor  # [PAGE * pages, 576]: a normalised latent, then the rotated key
+    rotations: Tensor  # [positions, 32, 2]: cosine and sine
+    page_table: Tensor  # int32 [N, pages of a sequence]: the pages of each slot's sequence, in order
+    slots: Tensor  # int32 [S]
+    positions: Tensor  # int32 [S]
+
+
+class Run(NamedTuple):
+    """A run is the rows of a decode pass that belong to one sequence. A table int32 [T, 4] holds a pass's runs."""
+
+    slot: int
+    first: int
+    length: int  # 0 in the table's unused rows, which come last
+    advance: bool  # whether the recurrent state takes the rows in
 
 
 class SamplingBuffers(NamedTuple):
-    """Holds the sampling settings in buffers on the device, where a recorded graph reads them at each replay."""
+    """Holds one sequence's sampling settings in buffers on the device."""
 
     bias: Tensor  # [vocabulary], added to the logits; minus infinity forbids a token
     settings: Tensor  # float64: temperature, top-p and top-k
-    uniforms: Tensor  # float64, by the drawn token's position
+    uniforms: Tensor  # float64, one for each token of the reply
     width: int  # the candidates that are sorted, at least top-k
 
 
@@ -155,7 +169,7 @@ class Backend(Protocol):
     cache_dtype: torch.dtype
     prefill_chunk: int
 
-    def defer(self, work: Callable[[], Tensor], /) -> Tensor:
+    def defer[Result](self, work: Callable[[], Result], /) -> Result:
         """Returns the result of `work`. Its operations may be deferred, and run together once it has returned."""
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
@@ -167,8 +181,8 @@ class Backend(Protocol):
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
         """Returns the rows [T, D] for int64 tokens [T] on the device. The bf16 table is in RAM, pinned for a GPU."""
 
-    def draw(self, logits: Tensor, buffers: SamplingBuffers, position: Tensor) -> Tensor:
-        """Samples the int64 token [1] at `position` [1] from logits [vocabulary]. It is -1 if they are not finite."""
+    def draw(self, logits: Tensor, buffers: SamplingBuffers, index: int) -> Tensor:
+        """Samples a reply's int64 token [1] at `index` from logits [vocabulary], or -1 if they are not finite."""
 
     def linear(
         self,
@@ -189,8 +203,11 @@ class Backend(Protocol):
     def feed_forward(self, x: Tensor, norm: Norm, mlp: Mlp, routes: Routes | None) -> Tensor:
         """Returns x + mlp(norm(x)) + the routed experts of norm(x), summed in a fixed order."""
 
-    def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
-        """Turns q, k, v, f, g and beta [T, 5 W + H] into the gated output [T, W]. Only `advance` changes the state."""
+    def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState) -> Tensor:
+        """Turns one sequence's q, k, v, f, g and beta [T, 5 W + H] into the gated output [T, W]."""
+
+    def kda_step(self, projected: Tensor, weights: KdaWeights, pool: KdaState, runs: Tensor) -> Tensor:
+        """Does the same for each `Run` of a decode pass. The output of a row that is in no run means nothing."""
 
     def append(self, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> None:
         """Writes the T entries into the cache as `attend` does, without attending."""
@@ -198,5 +215,5 @@ class Backend(Protocol):
     def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
         """Turns queries [T, 192 H] and latent, key and gates [T, 576 + H] into the gated output [T, W].
 
-        It writes the T entries into the cache, and leaves the cache's position alone.
+        It writes the T entries into the cache, and leaves the cache's positions alone.
         """

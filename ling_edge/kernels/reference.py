@@ -1,6 +1,6 @@
 """The slow, obvious float32 twin of every kernel. It is their specification."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from ling_edge.format.schemes import Matrix
 from ling_edge.kernels.interface import (
     ATTENTION_SCALE,
     CACHE_WIDTH,
+    PAGE,
     UNIT_EPSILON,
     ExpertBank,
     KdaState,
@@ -55,13 +56,22 @@ def candidates(logits: Tensor, buffers: SamplingBuffers) -> tuple[Tensor, Tensor
     return tokens, weights * in_top_p
 
 
-def draw(logits: Tensor, buffers: SamplingBuffers, position: Tensor) -> Tensor:
+def draw(logits: Tensor, buffers: SamplingBuffers, index: int) -> Tensor:
     """Samples a token. It reads nothing back, so it also serves a GPU for widths that its kernel does not take."""
     tokens, weights = candidates(logits, buffers)
     total = weights.cumsum(0)
-    threshold = buffers.uniforms.index_select(0, position) * total[-1]
+    threshold = buffers.uniforms[index] * total[-1]
     place = (total[:-1] <= threshold).sum(0, keepdim=True)
     return torch.where(total[-1].isfinite(), tokens.index_select(0, place), -1)
+
+
+def _sequences(cache: LatentCache, tokens: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yields, for each of the S places, its rows of the pass, their positions, and its cache's rows up to them."""
+    count = tokens // len(cache.slots)
+    for number, (slot, start) in enumerate(zip(cache.slots.tolist(), cache.positions.tolist(), strict=True)):
+        positions = torch.arange(start + count)
+        cache_rows = cache.page_table[slot, positions // PAGE] * PAGE + positions % PAGE
+        yield slice(number * count, (number + 1) * count), positions[start:], cache_rows
 
 
 class ReferenceBackend:
@@ -72,7 +82,7 @@ class ReferenceBackend:
     prefill_chunk = 512
     draw = staticmethod(draw)
 
-    def defer(self, work: Callable[[], Tensor], /) -> Tensor:
+    def defer[Result](self, work: Callable[[], Result], /) -> Result:
         return work()
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
@@ -122,7 +132,7 @@ class ReferenceBackend:
                 out[tokens] += routes.weights[tokens, places, None] * swiglu(normed[tokens], routed)
         return out
 
-    def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
+    def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState) -> Tensor:
         tokens = len(projected)
         heads = len(state.memory)
         mixed, forget, gate, beta = projected.split([3 * heads * HEAD, heads * HEAD, heads * HEAD, heads], dim=1)
@@ -139,10 +149,17 @@ class ReferenceBackend:
             surprise = value[t] - torch.einsum("hk,hkv->hv", key[t], memory)
             memory = memory + key[t, :, :, None] * (beta[t, :, None].sigmoid() * surprise)[:, None]
             out[t] = torch.einsum("hk,hkv->hv", query[t] * HEAD**-0.5, memory)
-        if advance:
-            state.window.copy_(history[tokens:])
-            state.memory.copy_(memory)
+        state.window.copy_(history[tokens:])
+        state.memory.copy_(memory)
         return rms_norm(out, weights.norm).flatten(1) * gate.sigmoid()
+
+    def kda_step(self, projected: Tensor, weights: KdaWeights, pool: KdaState, runs: Tensor) -> Tensor:
+        out = torch.zeros(len(projected), len(weights.decay_bias))
+        for slot, first, length, advance in runs.tolist():
+            if length:
+                state = KdaState(*(part[slot] if advance else part[slot].clone() for part in pool))
+                out[first : first + length] = self.kda(projected[first : first + length], weights, state)
+        return out
 
     def log_decay(self, forget: Tensor, weights: KdaWeights) -> Tensor:
         """Returns the logarithm of KDA's decay for the forget gate's inputs [T, H, 128]."""
@@ -156,21 +173,22 @@ class ReferenceBackend:
         return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)
 
     def append(self, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> None:
-        start = int(cache.position)
-        rows = slice(start, start + len(compressed))
-        cache.entries[rows, :LATENT] = rms_norm(compressed[:, :LATENT], weights.latent_norm)
-        cache.entries[rows, LATENT:] = self.rotate(compressed[:, None, LATENT:CACHE_WIDTH], cache.rotations[rows])[:, 0]
+        for rows, positions, cache_rows in _sequences(cache, len(compressed)):
+            latents = rms_norm(compressed[rows, :LATENT], weights.latent_norm)
+            keys = self.rotate(compressed[rows, None, LATENT:CACHE_WIDTH], cache.rotations[positions])[:, 0]
+            cache.entries[cache_rows[positions]] = torch.cat([latents, keys], dim=1)
 
     def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
         self.append(compressed, weights, cache)
-        start = int(cache.position)
-        end = start + len(query)
-        rotations = cache.rotations[start:end]
         plain, turned = query.unflatten(1, (-1, HEAD + ROPE)).split([HEAD, ROPE], dim=-1)
         absorbed = torch.einsum("thk,hlk->thl", plain, weights.key_up.dequantize().view(-1, LATENT, HEAD))
-        scores = torch.cat([absorbed, self.rotate(turned, rotations)], dim=-1) @ cache.entries[:end].T
-        future = torch.arange(end) > torch.arange(start, end)[:, None, None]
-        scores = (scores * ATTENTION_SCALE).masked_fill(future, -torch.inf)
-        mixed = scores.softmax(-1) @ cache.entries[:end, :LATENT]
+        mixed = torch.empty_like(absorbed)
+        for rows, positions, cache_rows in _sequences(cache, len(query)):
+            entries = cache.entries[cache_rows]
+            rotated = self.rotate(turned[rows], cache.rotations[positions])
+            scores = torch.cat([absorbed[rows], rotated], dim=-1) @ entries.T
+            future = torch.arange(len(entries)) > positions[:, None, None]
+            scores = (scores * ATTENTION_SCALE).masked_fill(future, -torch.inf)
+            mixed[rows] = scores.softmax(-1) @ entries[:, :LATENT]
         values = torch.einsum("thl,hvl->thv", mixed, weights.value_up.dequantize().view(-1, HEAD, LATENT))
         return (values * compressed[:, CACHE_WIDTH:, None].sigmoid()).flatten(1)

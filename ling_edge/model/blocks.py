@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ling_edge.format.weights import Weights
-from ling_edge.kernels.interface import Backend, ExpertBank, KdaWeights, LatentCache, MlaWeights, Mlp, Router
+from ling_edge.kernels.interface import Backend, ExpertBank, KdaWeights, MlaWeights, Mlp, Router
+from ling_edge.model.batch import Batch
 from ling_edge.model.loader import Loader
 from ling_edge.model.state import State
 
@@ -30,22 +31,29 @@ class Kda:
             norm=load.norm("output_norm"),
         )
 
-    def __call__(self, x: Tensor, state: State, advance: bool) -> Tensor:
+    def __call__(self, x: Tensor, state: State | Batch) -> Tensor:
         projected = self.backend.linear(x, self.qkvfg, self.beta, self.norm)
-        if not advance:
+        if isinstance(state, Batch):
             state.uncommitted[self.layer] = projected
-        recurrent = state.recurrent[self.layer]
-        mixed = [
-            self.backend.kda(rows, self.weights, recurrent, advance) for rows in state.pieces(self.layer, projected)
-        ]
-        if state.marks:
-            whole = x.new_empty(len(x), self.output.columns)
-            self.backend.enqueue(partial(torch.cat, mixed, out=whole))
-            mixed = [whole]
-        return self.backend.linear(mixed[0], self.output, residual=x)
+            mixed = self.step(state)
+        else:
+            mixed = self._prefill(projected, state)
+        return self.backend.linear(mixed, self.output, residual=x)
 
-    def commit(self, state: State, count: int) -> None:
-        self.backend.kda(state.uncommitted[self.layer][:count], self.weights, state.recurrent[self.layer], True)
+    def step(self, batch: Batch) -> Tensor:
+        """Runs the recurrence over the rows that were last projected."""
+        return self.backend.kda_step(
+            batch.uncommitted[self.layer], self.weights, batch.pool.kda[self.layer], batch.runs
+        )
+
+    def _prefill(self, projected: Tensor, state: State) -> Tensor:
+        recurrent = state.recurrent(self.layer)
+        mixed = [self.backend.kda(rows, self.weights, recurrent) for rows in state.pieces(self.layer, projected)]
+        if not state.marks:
+            return mixed[0]
+        whole = projected.new_empty(len(projected), self.output.columns)
+        self.backend.enqueue(partial(torch.cat, mixed, out=whole))
+        return whole
 
 
 class Mla:
@@ -61,17 +69,13 @@ class Mla:
         self.query_norm = load.norm("query_norm") if load.weights.architecture.query_rank else None
         self.weights = MlaWeights(load.norm("latent_norm"), load.matrix("key_up"), load.matrix("value_up"))
 
-    def __call__(self, x: Tensor, state: State, advance: bool) -> Tensor:
-        return self.over(x, state.caches[self.layer])
-
-    def remember(self, x: Tensor, state: State) -> None:
+    def remember(self, x: Tensor, state: State | Batch) -> None:
         """Writes the entries of x into the cache, without attending."""
         compressed = self.backend.linear(x, self.compress, norm=self.norm)
         skipped = self.query.columns if self.query_norm else 0
-        self.backend.append(compressed[:, skipped:], self.weights, state.caches[self.layer])
+        self.backend.append(compressed[:, skipped:], self.weights, state.cache(self.layer))
 
-    def over(self, x: Tensor, cache: LatentCache) -> Tensor:
-        """Runs the block over the given cache."""
+    def __call__(self, x: Tensor, state: State | Batch) -> Tensor:
         if self.query_norm:
             joined = self.backend.linear(x, self.compress, norm=self.norm)
             split = self.query.columns
@@ -80,7 +84,7 @@ class Mla:
             joined = self.backend.linear(x, self.query, self.compress, self.norm)
             split = self.query.rows
             query = joined[:, :split]
-        mixed = self.backend.attend(query, joined[:, split:], self.weights, cache)
+        mixed = self.backend.attend(query, joined[:, split:], self.weights, state.cache(self.layer))
         return self.backend.linear(mixed, self.output, residual=x)
 
 

@@ -1,6 +1,7 @@
 """The whole model: the embedding, the layers and the head."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from ling_edge import host_memory
 from ling_edge.format.weights import Weights
 from ling_edge.kernels.interface import Backend
+from ling_edge.model.batch import Batch
 from ling_edge.model.blocks import FeedForward, Kda, Mla, build_layer
 from ling_edge.model.head import Head
 from ling_edge.model.loader import Loader
@@ -18,11 +20,11 @@ from ling_edge.progress import Progress, no_progress
 if TYPE_CHECKING:
     from ling_edge.offload.experts import OffloadedExperts
 
-_DEFERRED_TOKENS = 64
+DEFERRED_TOKENS = 64  # a pass of up to this many runs in one call of the backend
 
 
 class Ling:
-    """A Ling 3.0 model. It holds weights only; a `State` holds a sequence."""
+    """A Ling 3.0 model. It holds weights only; a `Pool` holds the sequences."""
 
     def __init__(
         self,
@@ -77,6 +79,15 @@ class Ling:
         if self.offload:
             self.offload.check_worker()
 
+    def check_files(self, only_if_due: bool = False) -> None:
+        """Raises DamagedModel if weights that the model reads have been overwritten."""
+        if not self.reads_files:
+            return
+        if only_if_due:
+            self.files.check_if_due()
+        else:
+            self.files.check()
+
     def with_room[Result](self, tokens: int, work: Callable[[], Result]) -> Result:
         """Runs blocks over that many tokens at a time, with the memory that the plan has for their buffers."""
         return self.offload.with_room(tokens, work) if self.offload else work()
@@ -90,36 +101,53 @@ class Ling:
         """Returns the embeddings [T, D], on the host unless the table lies on the GPU."""
         return self.embedding[list(tokens)].float()
 
-    def forward(self, x: Tensor, state: State, advance: bool = True) -> Tensor:
-        """Returns the last layer's hidden states for embeddings x. The state's caches grow if they must.
+    def forward(self, x: Tensor, state: State) -> Tensor:
+        """Reads embeddings x into a sequence's state, and returns the last layer's hidden states."""
 
-        Without `advance` the pass is tentative: see `commit`.
-        """
-        state.reserve(state.known_length() + len(x))
+        def all_blocks() -> Tensor:
+            return deque(self._blocks(x, state), maxlen=1).pop()
 
-        def layers() -> Tensor:
-            hidden_states = x
-            for attention, feed_forward in self.layers:
-                hidden_states = feed_forward(attention(hidden_states, state, advance))
-            if self.mtp and state.mtp:
-                self.mtp.remember(x, hidden_states, state, advance)
-            if advance:
-                state.advance(len(x))
-            return hidden_states
+        if self.offload or len(x) > DEFERRED_TOKENS:  # a long pass goes block by block, so that Ctrl-C can stop it
+            hidden_states = self.with_room(len(x), all_blocks)
+        else:
+            hidden_states = self.backend.defer(all_blocks)
+        state.advance(len(x))
+        return hidden_states
 
-        if self.offload:
-            return self.with_room(len(x), layers)
-        # A long pass goes layer by layer, so that Ctrl-C can stop it.
-        return self.backend.defer(layers) if len(x) <= _DEFERRED_TOKENS else layers()
+    def forward_by_blocks(self, x: Tensor, state: State) -> Iterator[Tensor | None]:
+        """Does what `forward` does on a model that is not offloaded. It yields None after a block, then the result."""
+        for hidden_states in self._blocks(x, state):  # noqa: B007
+            yield None
+        state.advance(len(x))
+        yield hidden_states
 
-    def commit(self, state: State, count: int) -> None:
-        """Advances the state over the first `count` tokens of the last tentative pass."""
+    def decode(self, x: Tensor, batch: Batch) -> Tensor:
+        """Returns the last layer's hidden states for the embeddings of a batch's rows."""
+        return deque(self._blocks(x, batch), maxlen=1).pop()
+
+    def commit(self, batch: Batch) -> None:
+        """Advances the recurrent states over rows of the batch's last pass that were tentative."""
         for attention, _ in self.layers:
             if isinstance(attention, Kda):
-                attention.commit(state, count)
-        if self.mtp and state.mtp:
-            self.mtp.commit(state, count)
-        state.advance(count)
+                attention.step(batch)
+        if self.mtp and batch.pool.mtp:
+            self.mtp.commit(batch)
+
+    def _blocks(self, x: Tensor, state: State | Batch) -> Iterator[Tensor]:
+        """Yields the hidden states after each block."""
+        if isinstance(state, State) and state.length + len(x) > state.pool.context:
+            raise ValueError(f"The state has room for only {state.pool.context} tokens.")  # kernels check no bounds
+        hidden_states = x
+        for attention, feed_forward in self.layers:
+            hidden_states = attention(hidden_states, state)
+            yield hidden_states
+            hidden_states = feed_forward(hidden_states)
+            yield hidden_states
+        if self.mtp and state.pool.mtp:
+            if isinstance(state, Batch):
+                self.mtp.remember_step(x, hidden_states, state)
+            else:
+                self.mtp.remember_prefill(x, hidden_states, state)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.output(hidden_states)

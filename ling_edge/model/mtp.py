@@ -1,5 +1,6 @@
 """The multi-token prediction layer: from a position's hidden states and the next token, it guesses the one after."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from ling_edge.format.weights import Weights
-from ling_edge.kernels.interface import Backend, ExpertBank, LatentCache, Norm
+from ling_edge.kernels.interface import Backend, ExpertBank, Norm
+from ling_edge.model.batch import Batch
 from ling_edge.model.blocks import Mla, build_layer
 from ling_edge.model.loader import Loader
 from ling_edge.model.state import State
@@ -16,7 +18,7 @@ from ling_edge.model.state import State
 class Mtp:
     """The multi-token prediction (MTP) layer, which drafts tokens for speculative decoding.
 
-    Row p of its cache comes from token p and the hidden states before it, so row 0 means nothing and is never read.
+    Row p of its cache comes from the hidden states of token p and from token p + 1, so it lags the trunk's by one row.
     """
 
     def __init__(self, weights: Weights, backend: Backend, trunk_norm: Norm, bank: ExpertBank | None = None) -> None:
@@ -32,41 +34,49 @@ class Mtp:
         self.norm = load.norm("final_layernorm")
         self._projection = load.matrix("eh_proj")
 
-    def remember(self, embedded: Tensor, hidden_states: Tensor, state: State, advance: bool) -> None:
-        """Keeps its cache level with the trunk's, from a pass's input and output."""
-        x = self._join(embedded, [state.by_layer[self.layer][None], hidden_states[:-1]], self._trunk_norm)
-        self.attention.remember(x, state)
-        if advance:
-            for piece in state.pieces(self.layer, hidden_states):
-                self.backend.enqueue(partial(state.by_layer[self.layer].copy_, piece[-1]))
-        else:
-            state.uncommitted[self.layer] = hidden_states
+    def remember_prefill(self, embedded: Tensor, hidden_states: Tensor, state: State) -> None:
+        """Keeps its cache level with the trunk's, from a prefill's input and output."""
+        last = state.pool.by_layer[self.layer][state.slot]
+        preceding = [last[None], hidden_states[:-1]]
+        if state.length == 0:  # nothing precedes the first token
+            embedded = embedded[1:]
+            del preceding[0]
+        if len(embedded):
+            self.attention.remember(self._join(embedded, partial(torch.cat, preceding), self._trunk_norm), state)
+        for piece in state.pieces(self.layer, hidden_states):
+            self.backend.enqueue(partial(last.copy_, piece[-1]))
 
-    def commit(self, state: State, count: int) -> None:
-        self.backend.enqueue(partial(state.by_layer[self.layer].copy_, state.uncommitted[self.layer][count - 1]))
+    def remember_step(self, embedded: Tensor, hidden_states: Tensor, batch: Batch) -> None:
+        """Does the same after a decode pass."""
+        batch.uncommitted[self.layer] = hidden_states
+        preceding = partial(self._select, batch, batch.preceding)
+        self.attention.remember(self._join(embedded, preceding, self._trunk_norm), batch)
+        self.commit(batch)
 
-    def guess(self, embedded: Tensor, previous: Tensor | None, state: State, depth: int) -> Tensor:
-        """Returns the hidden states [1, D] for the token after `embedded`, which lies `depth` tokens beyond the state.
+    def commit(self, batch: Batch) -> None:
+        last = batch.pool.by_layer[self.layer]
+        self.backend.enqueue(lambda: last.copy_(self._select(batch, batch.newest)))
 
-        `previous` is what this gave for the depth before. The head takes the result through `norm`.
+    def guess(self, embedded: Tensor, preceding: Tensor, batch: Batch, deeper: bool) -> Tensor:
+        """Returns the hidden states [1, D] for the token after `embedded`. The head takes them through `norm`.
+
+        `preceding` are the trunk's last hidden states or, for a `deeper` guess, what the guess before returned.
         """
-        entries, rotations, _ = state.caches[self.layer]
-        cache = LatentCache(entries[1:], rotations[1:], torch.empty_like(state.position))
-        self.backend.enqueue(partial(torch.add, state.position, depth - 1, out=cache.position))
-        if previous is None:
-            joined = self._join(embedded, [state.by_layer[self.layer][None]], self._trunk_norm)
-        else:
-            joined = self._join(embedded, [previous], self.norm)
-        return self.feed_forward(self.attention.over(joined, cache))
+        joined = self._join(embedded, lambda: preceding, self.norm if deeper else self._trunk_norm)
+        return self.feed_forward(self.attention(joined, batch))
 
-    def _join(self, embedded: Tensor, hidden_parts: list[Tensor], norm: Norm) -> Tensor:
+    def _select(self, batch: Batch, indices: Tensor) -> Tensor:
+        return torch.cat([batch.pool.by_layer[self.layer], batch.uncommitted[self.layer]]).index_select(0, indices)
+
+    def _join(self, embedded: Tensor, preceding: Callable[[], Tensor], norm: Norm) -> Tensor:
+        """`preceding` gathers the hidden states, which exist only once the backend has come this far."""
         joined = embedded.new_empty(len(embedded), 2 * embedded.shape[1])
 
         def normed(x: Tensor, norm: Norm) -> Tensor:
             return rms_norm(x, x.shape[1:], *norm)
 
         def join() -> None:
-            hidden = normed(normed(torch.cat(hidden_parts), norm), self._hidden_norm)
+            hidden = normed(normed(preceding(), norm), self._hidden_norm)
             torch.cat([normed(embedded, self._token_norm), hidden], dim=1, out=joined)
 
         self.backend.enqueue(join)

@@ -3,9 +3,11 @@
 from ling_edge.format.architecture import HEAD, LATENT, ROPE, TAPS, Architecture
 from ling_edge.format.tensors import Kind
 from ling_edge.format.weights import Weights
-from ling_edge.kernels.interface import CACHE_STEP, CACHE_WIDTH, LOGIT_ROWS
+from ling_edge.kernels.interface import CACHE_WIDTH, DECODE_TOKENS, LOGIT_ROWS, PAGE
 
 RUNTIME_BYTES = 700_000_000  # CUDA's context, the compiled kernels and the graphs' own buffers
+LEAST_SLOTS = 4  # for sequences; those that are free hold a prefill's snapshots on their way to the host
+_SPARE_TOKENS = 4 * PAGE  # in the pool, beyond the context
 _ALLOCATOR = 1.03  # torch rounds its blocks up
 _FRAGMENTS = 1.15  # buffers that come and go leave gaps
 _FLOAT_BYTES = 4
@@ -20,7 +22,7 @@ def dense_bytes(weights: Weights) -> int:
 def context_bytes(a: Architecture, context: int) -> int:
     """A token has an entry in each latent cache, its rotation, and the float64 random number that samples it."""
     token_bytes = _ENTRY_BYTES * a.mla_layers + _FLOAT_BYTES * ROPE + 8
-    return round(_ALLOCATOR * (context + CACHE_STEP) * token_bytes)
+    return round(_ALLOCATOR * (context + _SPARE_TOKENS) * token_bytes)
 
 
 def mtp_bytes(weights: Weights, context: int, experts: bool = True) -> int:
@@ -29,18 +31,18 @@ def mtp_bytes(weights: Weights, context: int, experts: bool = True) -> int:
     stored = sum(map(weights.size, names))
     if not stored:
         return 0
-    return round(_ALLOCATOR * (stored + _ENTRY_BYTES * (context + CACHE_STEP)))
+    return round(_ALLOCATOR * (stored + _ENTRY_BYTES * (context + _SPARE_TOKENS)))
 
 
 def recurrent_bytes(a: Architecture) -> int:
-    """KDA's state is there four times: the live one, and three snapshots on their way to the host."""
+    """Counts KDA's state in one slot."""
     head_floats = HEAD * HEAD + 3 * (TAPS - 1) * HEAD  # its memory, and the convolution's last inputs
-    return 4 * _FLOAT_BYTES * a.kda_layers * a.heads * head_floats
+    return _FLOAT_BYTES * a.kda_layers * a.heads * head_floats
 
 
-def draft_bytes(a: Architecture) -> int:
-    """The graphs that check drafts keep their logits and KDA's inputs: two graphs each for 1, 2, 4 and 8 tokens."""
-    tokens = 2 * (1 + 2 + 4 + 8)
+def graph_bytes(a: Architecture) -> int:
+    """There is a graph for each size of a decode pass, and it keeps its logits and KDA's inputs."""
+    tokens = sum(range(DECODE_TOKENS + 1))
     token_floats = a.vocabulary + a.kda_layers * 5 * a.heads * HEAD
     return _FLOAT_BYTES * tokens * token_floats
 
@@ -64,4 +66,6 @@ def pass_bytes(a: Architecture, chunk: int, mtp: bool = False) -> int:
     copies = 9 if mtp else 5  # of the hidden states; the MTP layer normalises two of them and joins those
     prefill_floats = chunk * (copies * a.hidden + 128)
     scoring_floats = 2 * (chunk * a.hidden + LOGIT_ROWS * a.vocabulary)
-    return round(_FRAGMENTS * _FLOAT_BYTES * max(prefill_floats, scoring_floats))
+    scoring_state_bytes = recurrent_bytes(a) + context_bytes(a, chunk)  # it runs beside the pool's sequences
+    scoring_bytes = _FRAGMENTS * _FLOAT_BYTES * scoring_floats + scoring_state_bytes
+    return round(max(_FRAGMENTS * _FLOAT_BYTES * prefill_floats, scoring_bytes))

@@ -24,6 +24,7 @@ _TABLE_BYTES = 48  # on the GPU, for each expert: its slot, host slot, addresses
 
 _LEAST_DEFAULT_CONTEXT = 32768
 _SUGGESTED_CONTEXTS = [1 << power for power in range(18, 8, -1)]  # that a refusal chooses from, longest first
+_SEQUENCES_FRACTION = 0.0125  # of an offloading GPU's memory, which the states of further sequences may take
 _CONTEXT_FRACTION = 1 / 20  # of a GPU that offloads: a longer context takes room from the experts
 _WORKING_FRACTION = 1 / 3  # likewise a longer prefill chunk, though each chunk moves the uncached experts once
 
@@ -98,6 +99,7 @@ class Plan:
     pass_bytes: int  # and those outside
     embedding_bytes: int  # pinned
     groups: tuple[ExpertGroup, ...]
+    sequences: int  # the most that run at once
     mtp_bytes: int = 0  # where the MTP layer runs; its experts count here only in a resident plan
 
     @property
@@ -194,17 +196,44 @@ def make_plan(weights: Weights, memory: Memory, context: int | None = None, mtp:
     if context is None:
         while contexts[-1] // 2 >= _LEAST_DEFAULT_CONTEXT:
             contexts.append(contexts[-1] // 2)
-    smallest = _smallest_plans(weights, mtp=False)
+    smallest = _smallest_plans(weights, footprint.LEAST_SLOTS, mtp=False)
     plan = _resident_plan(smallest, memory.gpu, contexts)
-    plan = plan or _offloading_plan(weights.architecture, smallest, memory, contexts)
+    if plan is None:
+        plan = _offloading_plan(weights.architecture, smallest, memory, contexts)
+        plan = _with_cache_spent_on_sequences(plan, weights, memory)
     if mtp and weights.architecture.mtp_layers:
         plan = _with_mtp(plan, weights, memory)
+    if plan.resident:
+        plan = _with_more_sequences(plan, weights.architecture, memory.gpu - plan.gpu_bytes)
     if plan.ram_bytes > memory.ram:
         raise DoesNotFit(
             f"The model needs at least {decimal(plan.ram_bytes)} of RAM beside the GPU, and there is "
             f"{decimal(memory.ram)}. Close other programs."
         )
     return plan
+
+
+def _sequences_within(architecture: Architecture, spare_bytes: int) -> int:
+    """Returns how many sequences can run at once, if those bytes go to states beyond the least."""
+    more = spare_bytes // max(footprint.recurrent_bytes(architecture), 1)
+    return min(footprint.LEAST_SLOTS + more, DECODE_TOKENS)
+
+
+def _with_more_sequences(plan: Plan, architecture: Architecture, spare_bytes: int) -> Plan:
+    sequences = max(_sequences_within(architecture, spare_bytes), plan.sequences)
+    added_bytes = (sequences - plan.sequences) * footprint.recurrent_bytes(architecture)
+    return replace(plan, sequences=sequences, state_bytes=plan.state_bytes + added_bytes)
+
+
+def _with_cache_spent_on_sequences(plan: Plan, weights: Weights, memory: Memory) -> Plan:
+    """Gives a little of an expert cache to further sequences, unless that would send experts to the disk."""
+    beyond_least_cache = memory.gpu - plan.caching(0).gpu_bytes
+    sequences = _sequences_within(weights.architecture, min(int(_SEQUENCES_FRACTION * memory.gpu), beyond_least_cache))
+    if sequences <= plan.sequences:
+        return plan
+    least = _smallest_plans(weights, sequences, mtp=False)(plan.context, plan.prefill_chunk)
+    wider = _with_host_slots(_with_more_slots(least, room=memory.gpu - least.gpu_bytes), memory)
+    return plan if wider.reads_files > plan.reads_files else wider
 
 
 def _resident_plan(smallest: _Planner, gpu: int, contexts: list[int]) -> Plan | None:
@@ -222,7 +251,7 @@ def _with_mtp(plan: Plan, weights: Weights, memory: Memory) -> Plan:
     if plan.resident:
         with_mtp = replace(plan, mtp_bytes=footprint.mtp_bytes(weights, plan.context))
         return with_mtp if with_mtp.gpu_bytes <= memory.gpu else plan
-    least = _smallest_plans(weights, mtp=True)(plan.context, plan.prefill_chunk)
+    least = _smallest_plans(weights, plan.sequences, mtp=True)(plan.context, plan.prefill_chunk)
     if least.gpu_bytes > memory.gpu:
         return plan
     with_mtp = _with_host_slots(_with_more_slots(least, room=memory.gpu - least.gpu_bytes), memory)
@@ -247,7 +276,7 @@ def _offloading_plan(architecture: Architecture, smallest: _Planner, memory: Mem
     return plans[0]
 
 
-def _smallest_plans(weights: Weights, mtp: bool) -> _Planner:
+def _smallest_plans(weights: Weights, sequences: int, mtp: bool) -> _Planner:
     """Returns a function that makes the plan with the smallest cache that can run, and no host slots."""
     a = weights.architecture
     layers_by_layout: dict[RecordLayout, list[int]] = {}
@@ -264,11 +293,14 @@ def _smallest_plans(weights: Weights, mtp: bool) -> _Planner:
             context=context,
             prefill_chunk=chunk,
             dense_bytes=dense_bytes,
-            state_bytes=footprint.context_bytes(a, context) + footprint.recurrent_bytes(a) + footprint.draft_bytes(a),
+            state_bytes=footprint.context_bytes(a, context)
+            + sequences * footprint.recurrent_bytes(a)
+            + footprint.graph_bytes(a),
             block_bytes=footprint.block_bytes(a, min(chunk, context)),
             pass_bytes=footprint.pass_bytes(a, min(chunk, context), mtp),
             embedding_bytes=pinned_size(weights.size("embedding")),
             groups=tuple(groups),
+            sequences=sequences,
             mtp_bytes=footprint.mtp_bytes(weights, context, experts=False) if mtp else 0,
         ).caching(0)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
-from ling_edge.engine.ram import LEAST_TOKENS, peak_token_bytes, working_bytes
+from ling_edge.engine.cache.ram import LEAST_TOKENS, token_bytes, working_bytes
 from ling_edge.format.schemes import INT8
 from ling_edge.format.tensors import Kind
 from ling_edge.format.weights import Weights
@@ -66,7 +66,7 @@ def plan_cpu(weights: Weights, ram: int, context: int | None = None, drafts: boo
     dense_bytes = sum(weights.size(name) for name in names if weights.stored[name].kind is not Kind.EXPERTS)
     shortlist_bytes = weights.size("head") if weights.schemes["head"] is INT8 else 0  # at most, for its coarse copy
     working = _PROCESS_BYTES + shortlist_bytes + LEAST_SNAPSHOT_BYTES + working_bytes(architecture, _CHUNK)
-    per_token = peak_token_bytes(architecture, mtp)
+    per_token = token_bytes(architecture, mtp)
     room = ram - working
     # Every token reads the dense weights, so they stay in RAM, though they get no more than half of it.
     longest = max((room - min(dense_bytes, room // 2)) // per_token, LEAST_TOKENS)

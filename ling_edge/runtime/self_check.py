@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from ling_edge.engine.decoder import NotFinite
-from ling_edge.engine.engine import Engine, Usage
-from ling_edge.engine.sampling import Sampling
-from ling_edge.engine.speculation import Draft, Drafter
+from ling_edge.engine.engine import Engine
+from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.engine.sequence import NotFinite, Usage
+from ling_edge.engine.speculation import Draft, Drafter, Match
 from ling_edge.format.schemes import ROW_STEP, TILE
 from ling_edge.format.weights import Weights
 from ling_edge.kernels.interface import CACHE_WIDTH, DECODE_TOKENS, Routes
 from ling_edge.kernels.reference import ReferenceBackend, draw
+from ling_edge.model.batch import Batch, Rows
 from ling_edge.model.blocks import FeedForward, Kda, Mla, build_layer
 from ling_edge.model.ling import Ling
 from ling_edge.model.loader import Loader
+from ling_edge.model.pool import Pool, upload
 from ling_edge.model.state import State
 from ling_edge.offload.host.mailbox import Stalled
 from ling_edge.runtime import offload_check
@@ -49,7 +51,7 @@ def check_kernels(engine: Engine, weights: Weights) -> Iterator[Check]:
     limit = _LIMITS[model.backend.device.type]
     if model.offload:
         yield from check_worker(model, model.offload)
-    engine.keep_exact(True)
+    engine.lend_state()
     try:
         for name, error in _errors(engine, weights):
             model.check_worker()
@@ -104,6 +106,8 @@ def _errors(engine: Engine, weights: Weights) -> Iterator[tuple[str, float]]:
     yield "decode loop", _decode_loop(engine, misses.evict)
     if model.offload:
         yield "slots after the decode loop", misses.wrong_records()
+    if engine.context > _STEPS:
+        yield "batched graphs", _batched_graphs(engine)
 
 
 def _feed_forward_name(block: FeedForward) -> str:
@@ -124,17 +128,31 @@ def _error(ours: Tensor, expected: Tensor) -> float:
 
 
 def _attention(model: Ling, name: str, ours: Kda | Mla, twin: Kda | Mla) -> Iterator[tuple[str, float]]:
-    states = [State(model.architecture, block.backend, _CACHED + sum(_ATTENDED.values())) for block in (ours, twin)]
+    states = [
+        State.alone(model.architecture, block.backend, _CACHED + sum(_ATTENDED.values())) for block in (ours, twin)
+    ]
     if isinstance(ours, Mla):
         entries = torch.randn(_CACHED, CACHE_WIDTH, generator=torch.Generator().manual_seed(0)).half()
         for state in states:
-            state.caches[ours.layer].entries[:_CACHED] = entries
-            state.position += _CACHED
+            state.pool.entries[ours.layer][:_CACHED] = entries
+            state.advance(_CACHED)
     for phase, tokens in _ATTENDED.items():
         x, moved = _inputs(model, tokens)
-        yield f"{name}, {phase}", _error(ours(moved, states[0], True) - moved, twin(x, states[1], True) - x)
-        for state in states:
-            state.position += tokens
+        if phase == "decode":
+            found = _step(ours, moved, states[0])
+        else:
+            found = ours(moved, states[0])
+            states[0].advance(tokens)
+        yield f"{name}, {phase}", _error(found - moved, twin(x, states[1]) - x)
+        states[1].advance(tokens)
+
+
+def _step(run: Callable[[Tensor, Batch], Tensor], x: Tensor, state: State) -> Tensor:
+    """Takes one token through the decode kernels of a block or a model, with plain launches."""
+    batch = Batch(state.pool, 1)
+    batch.arrange([Rows(state.slot, state.length)])
+    state.advance(1)
+    return run(x, batch)
 
 
 def _feed_forward(model: Ling, name: str, ours: FeedForward, twin: FeedForward) -> Iterator[tuple[str, float]]:
@@ -165,14 +183,12 @@ def _router(model: Ling, ours: FeedForward, twin: FeedForward) -> Iterator[tuple
 
 def _draws(engine: Engine) -> float:
     """Returns the fraction of drawn tokens that differ from the twin's."""
-    sampler = engine.sampler
+    sampler = Sampler(Sampling(1.0, seed=0), engine.bias, (), 2)
     backend = engine.model.backend
     wrong = 0
-    sampler.prepare(Sampling(1.0, seed=0), (), 2)
-    logits = torch.randn(len(sampler.bias), generator=torch.Generator().manual_seed(0)).to(backend.device)
+    logits = torch.randn(len(engine.bias), generator=torch.Generator().manual_seed(0)).to(backend.device)
     for place in range(2):
-        position = torch.tensor([place], dtype=torch.int32, device=backend.device)
-        wrong += int(backend.draw(logits, sampler.buffers, position) != draw(logits, sampler.buffers, position))
+        wrong += int(backend.draw(logits, sampler.buffers, place) != draw(logits, sampler.buffers, place))
     return wrong / 2
 
 
@@ -205,12 +221,12 @@ class _OneDraft(Drafter):
         super().__init__(mtp=False)
         self._draft = Draft(2, (right, 0))
 
-    def propose(self, most: int) -> Draft:
+    def propose(self, match: Match, most: int, sequences: int) -> Draft:
         draft = self._draft
         self._draft = Draft()
         return draft if draft.size <= most else Draft()
 
-    def time(self, draft: Draft, seconds: float) -> None:
+    def time(self, draft: Draft, sequences: int, seconds: float) -> None:
         pass
 
 
@@ -221,16 +237,16 @@ def _decode_loop(engine: Engine, between: Callable[[], None]) -> float:
     """
     model = engine.model
     decoder = engine.decoder
-    expected = [1]
-    state = State(engine.architecture, model.backend)
     steps = min(_STEPS, engine.context - 1)
-    drafter = decoder.drafter
+    state = State.alone(engine.architecture, model.backend, steps)
+    expected = [1]
     for _ in range(steps):
         embedded = model.embed(expected[-1:]).to(model.backend.device)
-        logits = model.logits(model.forward(embedded, state))
-        expected.append(int((logits[0] + engine.sampler.bias).argmax()))
+        hidden_states = _step(model.decode, embedded, state) if state.length else model.forward(embedded, state)
+        expected.append(int((model.logits(hidden_states)[0] + engine.bias).argmax()))
     between()
-    engine.prefiller.forget()
+    engine.forget()
+    drafter = decoder.drafter
     try:
         decoder.drafter = _OneDraft(expected[:3][-1])
         tokens = list(engine.generate([1], Sampling(0, seed=0, max_tokens=steps), (), Usage()))
@@ -238,9 +254,34 @@ def _decode_loop(engine: Engine, between: Callable[[], None]) -> float:
         return 1.0
     finally:
         decoder.drafter = drafter
-    decoder.settle()
     wrong = sum(ours != theirs for ours, theirs in zip(tokens, expected[1:], strict=True))
-    # Each layer counts alike, since the last ones show a slip in the experts best.
-    layers = zip(engine.state.recurrent.values(), state.recurrent.values(), strict=True)
-    errors = torch.tensor([0.0, *(_error(ours.memory, theirs.memory.cpu()) for ours, theirs in layers)])
-    return wrong / steps + float(errors.max())
+    return wrong / steps + _state_error(engine.pool, 0, state)
+
+
+def _batched_graphs(engine: Engine) -> float:
+    """Compares a recorded pass over two sequences with plain launches for each alone. Their pages are out of order."""
+    model = engine.model
+    pool = engine.pool
+    passes = engine.decoder.passes
+    device = model.backend.device
+    engine.lend_state()
+    tokens = {pool.slots - 1: [2, 3], 0: [4, 5, 6]}  # by slot
+    twins = {}
+    for page, (slot, text) in enumerate(tokens.items()):
+        pool.map_pages(slot, 0, [1 - page])
+        pool.states[slot] = 0
+        twins[slot] = State.alone(engine.architecture, model.backend, len(text))
+        for state in (State(pool, model.backend, slot), twins[slot]):
+            model.forward(model.embed(text[:-1]).to(device), state)
+    expected = [_step(model.decode, model.embed(text[-1:]).to(device), twins[slot]) for slot, text in tokens.items()]
+    expected_scores = torch.cat([model.output.products(each).cpu() for each in expected])
+    upload(passes.tokens[: len(tokens)], [text[-1] for text in tokens.values()])
+    scored = passes.score([Rows(slot, len(text) - 1) for slot, text in tokens.items()])
+    errors = [*map(_error, scored.scores, expected_scores), *(_state_error(pool, *pair) for pair in twins.items())]
+    return float(torch.tensor(errors).max())
+
+
+def _state_error(pool: Pool, slot: int, twin: State) -> float:
+    """Each layer counts alike, since the last ones show a slip in the experts best."""
+    errors = [_error(state.memory[slot], twin.recurrent(layer).memory.cpu()) for layer, state in pool.kda.items()]
+    return float(torch.tensor([0.0, *errors]).max())

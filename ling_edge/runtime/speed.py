@@ -1,19 +1,23 @@
 """Measures a loaded model's speed, beside the memory bandwidth that bounds its decode."""
 
+import math
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import psutil
 import torch
 
-from ling_edge.engine.engine import Engine, Extras, Usage
+from ling_edge.engine.engine import Engine
 from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.sequence import Extras, Usage
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.head import has_coarse_form
 from ling_edge.format.tensors import Kind, expert_tensors
 from ling_edge.format.weights import Weights
 from ling_edge.model.ling import Ling
+from ling_edge.model.pool import pages_for
 from ling_edge.progress import Progress, no_progress, single_step
 from ling_edge.runtime.hardware import read_bandwidth
 
@@ -28,13 +32,14 @@ class Speed:
     device: str
     prompt_tokens: int
     new_tokens: int
+    sequences: int
     prefill_tokens_per_second: float
-    decode_tokens_per_second: float
+    decode_tokens_per_second: float  # of all sequences together
     peak_ram_bytes: int  # with the mapped weights that were read
     peak_gpu_bytes: int
-    weight_bytes_per_token: int
+    weight_bytes_per_token: int  # of one sequence alone
     head_share_read: float
-    decode_bytes_per_second: float
+    decode_bytes_per_second: float  # in a batch, without the experts that only the other sequences read
     memory_bytes_per_second: float
 
 
@@ -75,24 +80,46 @@ def peak_ram_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def timed_run(engine: Engine, prompt_tokens: int, steps: int, seed: int, progress: Progress) -> Usage:
-    """Times a sampled reply to a random prompt, without drafts. A greedy one would loop over a few cached experts."""
-    allowed = engine.sampler.bias.isfinite().nonzero()[:, 0].cpu().numpy()
-    prompt = np.random.default_rng(seed).choice(allowed, prompt_tokens).tolist()
-    usage = Usage()
-    sampling = Sampling(temperature=1.0, seed=seed, max_tokens=steps + 1)
-    engine.prefiller.forget()  # a longer prompt of the same seed begins alike
-    drafter = engine.decoder.drafter
+def timed_run(
+    engine: Engine, prompt_tokens: int, steps: int, seed: int, progress: Progress, sequences: int = 1
+) -> Usage:
+    """Times sampled replies to random prompts, without drafts, and returns the usage of them all together.
+
+    Greedy replies would loop over a few cached experts. All prompts are read first, so the replies make one batch.
+    """
+    allowed = engine.bias.isfinite().nonzero()[:, 0].cpu().numpy()
+    prompts = np.random.default_rng(seed).choice(allowed, (sequences, prompt_tokens)).tolist()
+    extras = Extras(inexact=True, lead=math.inf)
+    usages = [Usage() for _ in prompts]
+    total = Usage(prompt_tokens=sequences * prompt_tokens, decode_steps=sequences * steps)
+
+    def start(number: int, tokens: int) -> Iterator[int]:
+        sampling = Sampling(temperature=1.0, seed=seed + number, max_tokens=tokens)
+        return engine.generate(prompts[number], sampling, (), usages[number], progress, extras)
+
+    engine.forget()  # a longer prompt of the same seed begins alike
+    prefix_cache = engine.scheduler.memory.prefix_cache
+    usual = engine.decoder.drafter, prefix_cache.budget
     engine.decoder.drafter = None
+    prefix_cache.budget = math.inf
     try:
-        for done, _ in enumerate(engine.generate(prompt, sampling, (), usage, progress, Extras(inexact=True))):
+        for number, usage in enumerate(usages):
+            list(start(number, 1))
+            total.prefill_seconds += usage.prefill_seconds
+        replies = engine.call(lambda: [start(number, steps + 1) for number in range(sequences)])
+        for done, _ in enumerate(zip(*replies, strict=True)):
             progress("Decoding", done, steps)
     finally:
-        engine.decoder.drafter = drafter
-    return usage
+        engine.decoder.drafter, prefix_cache.budget = usual
+    firsts = [usage.queue_seconds + usage.prefill_seconds for usage in usages]
+    lasts = [first + usage.decode_seconds for first, usage in zip(firsts, usages, strict=True)]
+    total.decode_seconds = max(lasts) - min(firsts)
+    return total
 
 
-def measure(engine: Engine, weights: Weights, prompt_tokens: int, new_tokens: int, progress: Progress) -> Speed:
+def measure(
+    engine: Engine, weights: Weights, prompt_tokens: int, new_tokens: int, progress: Progress, sequences: int = 1
+) -> Speed:
     device = engine.model.backend.device
     context = engine.context
     if prompt_tokens + new_tokens >= context:
@@ -100,22 +127,28 @@ def measure(engine: Engine, weights: Weights, prompt_tokens: int, new_tokens: in
             f"{prompt_tokens:,} prompt tokens and {new_tokens:,} new ones do not fit the model's context of "
             f"{context:,}. Ask for fewer."
         )
+    fitting = min(engine.pool.slots, engine.pool.pages // (pages_for(prompt_tokens + new_tokens + 1) + 2) or 1)
+    if sequences > fitting:
+        raise LingEdgeError(f"The memory holds {fitting} such sequences at once. Lower --parallel, or the tokens.")
     with single_step(progress, "Warming up"):
         timed_run(engine, min(_WARM_UP_TOKENS, context // 2), 4, 0, no_progress)
-    usage = timed_run(engine, prompt_tokens, new_tokens, 1, progress)
+        if sequences > 1:  # which records the batch's passes
+            timed_run(engine, 1, min(16, new_tokens), 0, no_progress, sequences)
+    usage = timed_run(engine, prompt_tokens, new_tokens, 1, progress, sequences)
     head_share = head_share_read(engine.model)
     bytes_read = weight_bytes_per_token(weights, head_share)
     on_gpu = device.type == "cuda"
     return Speed(
         device=torch.cuda.get_device_name(device) if on_gpu else f"CPU, {torch.get_num_threads()} threads",
         prompt_tokens=prompt_tokens,
-        new_tokens=usage.decode_steps,
+        new_tokens=new_tokens,
+        sequences=sequences,
         prefill_tokens_per_second=usage.prefill_speed,
         decode_tokens_per_second=usage.decode_speed,
         peak_ram_bytes=peak_ram_bytes(),
         peak_gpu_bytes=torch.cuda.max_memory_reserved(device) if on_gpu else 0,
         weight_bytes_per_token=bytes_read,
         head_share_read=head_share,
-        decode_bytes_per_second=bytes_read * usage.decode_speed,
+        decode_bytes_per_second=bytes_read * usage.decode_speed / sequences,
         memory_bytes_per_second=read_bandwidth(device),
     )

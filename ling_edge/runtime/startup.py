@@ -12,11 +12,14 @@ import torch
 from rich.filesize import decimal
 
 from ling_edge import host_memory
-from ling_edge.cache_folder import cache_path
-from ling_edge.engine.engine import SNAPSHOT_BYTES, Engine
+from ling_edge.cache_folder import cache_path, cache_root
+from ling_edge.engine.cache.disk import DiskCache
+from ling_edge.engine.cache.prefix_cache import SNAPSHOT_BYTES
+from ling_edge.engine.engine import Engine
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.weights import Weights
+from ling_edge.kernels.interface import DECODE_TOKENS
 from ling_edge.model.ling import Ling
 from ling_edge.offload.plan import DoesNotFit, Memory, Plan, checked_context, make_plan
 from ling_edge.progress import COMPILING, Notify, Progress, no_notices, no_progress, single_step
@@ -46,12 +49,18 @@ class Limits:
     binding: bool = False  # if the GPU cannot meet them, the start fails rather than falling back to the CPU
     drafts: bool = True
     snapshot_bytes: int = SNAPSHOT_BYTES
+    disk_bytes: int | None = None  # for prompts that outlast the process
+    parallel: int | None = None  # the most sequences at once
 
     def __post_init__(self) -> None:
         if self.gpu_bytes is not None and not (isinstance(self.gpu_bytes, int | float) and self.gpu_bytes > 0):
             raise LingEdgeError(f"The GPU memory must be a positive number of bytes, not {self.gpu_bytes!r}.")
         if not (isinstance(self.snapshot_bytes, int | float) and self.snapshot_bytes >= 0):
             raise LingEdgeError(f"The snapshot memory must be a number of bytes, not {self.snapshot_bytes!r}.")
+        if self.disk_bytes is not None and not (isinstance(self.disk_bytes, int | float) and self.disk_bytes >= 0):
+            raise LingEdgeError(f"The disk cache must be a number of bytes, not {self.disk_bytes!r}.")
+        if self.parallel is not None and self.parallel not in range(1, DECODE_TOKENS + 1):
+            raise LingEdgeError(f"From 1 to {DECODE_TOKENS} sequences can run in parallel, not {self.parallel!r}.")
 
     def free_memory(self, gpu: Gpu = GPU) -> Memory:
         gpu_bytes = gpu.free_bytes() - self.spared_gpu_bytes
@@ -74,7 +83,19 @@ def start_engine(
     folder.files.check()  # a GPU runs on copies, so a write during the loading would never be noticed later
     if not limits.drafts:
         engine.decoder.drafter = None
+    engine.scheduler.parallel = min(limits.parallel or DECODE_TOKENS, engine.pool.slots)
+    if limits.disk_bytes is not None:
+        engine.scheduler.memory.disk = _disk_cache(folder, engine, limits.disk_bytes)
     return engine
+
+
+def _disk_cache(folder: ModelFolder, engine: Engine, budget: int) -> DiskCache:
+    """The weights are known by their checksums. The first format has none, so there it is by their files' times."""
+    files = folder.manifest.checksums or {
+        str(path.resolve()): str(path.stat().st_mtime_ns) for path in folder.path.glob("*.safetensors")
+    }
+    identity = sorted(files.items()), type(engine.model.backend).__name__
+    return DiskCache(cache_root() / "prompts", budget, engine.pool, identity)
 
 
 def _start_on_cpu(folder: ModelFolder, reference: bool, limits: Limits, notify: Notify, progress: Progress) -> Engine:
@@ -127,7 +148,7 @@ def _plannable_memory(weights: Weights, device: torch.device, gpu: Gpu, limits: 
 def _budget_snapshots(engine: Engine, limits: Limits, promised_bytes: int) -> None:
     """`promised_bytes` count as free RAM, yet snapshots must leave them to the mapped weights and the context."""
     spare = max((host_memory.available_ram() - promised_bytes) // 4, LEAST_SNAPSHOT_BYTES)
-    engine.prefiller.prefix_cache.budget = min(spare, limits.snapshot_bytes)
+    engine.scheduler.memory.prefix_cache.budget = min(spare, limits.snapshot_bytes)
 
 
 def fit_engine(
@@ -174,7 +195,7 @@ def build_engine(
     offload = None if plan.resident else OffloadedExperts(weights, backend, plan, name)
     model = Ling(weights, backend, progress, offload, mtp=bool(plan.mtp_bytes))
     model.pin_embedding()
-    engine = Engine(model, plan.context, plan.prefill_chunk)
+    engine = Engine(model, plan.context, plan.prefill_chunk, plan.sequences)
     del working
     if offload:
         offload.load(progress)

@@ -43,8 +43,9 @@ class Exchange(Response):
                 listening.cancel()
         record = record_of(scope)
         record.refusal = job.refusal
-        record.queue_seconds = job.queue_seconds
         record.usages = list(self._adapter.usages) if self._adapter else []
+        if job.queue_seconds is not None:
+            record.queue_seconds = job.queue_seconds + sum(usage.queue_seconds for usage in record.usages[:1])
 
     async def _listen(self, request: Request, job: Job) -> None:
         """Takes the request in, and then watches for the client to leave."""

@@ -133,10 +133,7 @@ class Queue:
             raise Refusal(429, f"The queue is full, with {places} requests. Try again shortly.", "queue_full")
         job.admitted = True
 
-    def running(self) -> int:
-        return sum(job.queue_seconds is not None for job in self._placed())
-
-    def waiting(self) -> int:
+    def being_checked(self) -> int:
         return sum(job.queue_seconds is None for job in self._placed())
 
     def close(self) -> None:

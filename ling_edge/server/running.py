@@ -1,4 +1,4 @@
-"""Listens on a socket. HTTP gets a thread of its own, so that the model stays on the one that loaded it."""
+"""Listens on a socket. HTTP gets a thread of its own, so that it answers while the caller loads the model."""
 
 import socket
 import threading

@@ -62,6 +62,14 @@ class Service:
     def is_healthy(self) -> bool:
         return self.intake is not None and self.intake.worker.fault is None
 
+    def running(self) -> int:
+        """Counts the sequences that have their turn. A request has one for each of its choices."""
+        return len(self.intake.model.engine.scheduler.running) if self.intake else 0
+
+    def waiting(self) -> int:
+        in_engine = len(self.intake.model.engine.scheduler.waiting) if self.intake else 0
+        return self.queue.being_checked() + in_engine
+
     def loaded(self) -> "Intake":
         """Returns the intake, or refuses the request that needs it."""
         if self.intake is None:

@@ -1,13 +1,13 @@
-"""The one thread that runs the model."""
+"""Gives each job a thread, which takes its tokens from the engine and turns them into its answer."""
 
 import logging
 import queue
+import threading
 
 import torch
 
 from ling_edge.chat.model import Model
-from ling_edge.engine.decoder import NotFinite
-from ling_edge.engine.engine import ContextFull
+from ling_edge.engine.sequence import ContextFull, NotFinite
 from ling_edge.errors import DamagedModel, LingEdgeError
 from ling_edge.kernels.interface import streams
 from ling_edge.server.queue import Job, JobEnded
@@ -34,7 +34,7 @@ def refusal_for(error: Exception) -> Refusal:
 
 
 class Worker:
-    """The worker runs jobs one at a time, in the order in which they were submitted."""
+    """The worker runs all submitted jobs side by side. The engine decides when each has its turn."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -49,14 +49,22 @@ class Worker:
         self._waiting.put(None)
 
     def run(self) -> None:
+        threads: list[threading.Thread] = []
         while True:
             try:
                 job = self._waiting.get(timeout=1)  # Windows delivers no Ctrl-C during an endless wait
             except queue.Empty:
                 continue
             if job is None:
-                return
-            job.post_end(self.fault or self._do(job))
+                break
+            threads = [each for each in threads if each.is_alive()]
+            threads.append(threading.Thread(target=self._answer, args=(job,), name="ling-edge request", daemon=True))
+            threads[-1].start()
+        for thread in threads:
+            thread.join()
+
+    def _answer(self, job: Job) -> None:
+        job.post_end(self.fault or self._do(job))
 
     def _do(self, job: Job) -> Refusal | None:
         work = job.work
@@ -74,16 +82,14 @@ class Worker:
             return refusal_for(error)
         except Exception as error:
             refusal = refusal_for(error)
-            self._recover()
+            self._check_device()
             return self.fault or refusal
         return None
 
-    def _recover(self) -> None:
-        """Forgets the state that an unforeseen error may have spoilt, and finds out whether the device still works."""
+    def _check_device(self) -> None:
         engine = self._model.engine
-        engine.prefiller.forget()
         try:  # an error that has ruined a GPU's context comes back from every later call
-            streams(engine.model.backend.device).synchronize()
+            engine.call(streams(engine.model.backend.device).synchronize)
         except RuntimeError as lasting:
             cause = str(lasting).splitlines()[0]
             self.fault = Refusal(503, f"The device has failed ({cause}). Restart the server.")

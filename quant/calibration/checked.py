@@ -83,12 +83,12 @@ class CheckedBackend:
             _compare(name, out[rows].cpu() - inputs, expected - inputs)
         return out
 
-    def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
+    def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState) -> Tensor:
         before = KdaState(*map(Tensor.clone, state))
-        out = self._backend.kda(projected, weights, state, advance)
+        out = self._backend.kda(projected, weights, state)
         if self._rows_to_check(out, "kda"):
             twin_state = _on_host(before)
-            _compare("KDA", out, _TWIN.kda(projected.cpu(), _on_host(weights), twin_state, advance))
+            _compare("KDA", out, _TWIN.kda(projected.cpu(), _on_host(weights), twin_state))
             for found, expected in zip(state, twin_state, strict=True):
                 _compare("KDA's state", found, expected)
         return out
@@ -98,12 +98,12 @@ class CheckedBackend:
         if rows := self._rows_to_check(out, "attend", _form(weights.key_up), count=DECODE_TOKENS):
             twin_weights = _on_host(weights)
             entries = cache.entries.to("cpu", torch.float32, copy=True)
-            twin_cache = LatentCache(entries, cache.rotations.cpu(), cache.position.cpu())
+            twin_cache = LatentCache(entries, *(table.cpu() for table in cache[1:]))
             _TWIN.append(compressed.cpu(), twin_weights, twin_cache)
             # Each token goes alone, since the scores of all would take gigabytes.
             expected = []
             for row in rows:
-                moved = twin_cache._replace(position=twin_cache.position + row)
+                moved = twin_cache._replace(positions=twin_cache.positions + row)
                 expected.append(_TWIN.attend(query[[row]].cpu(), compressed[[row]].cpu(), twin_weights, moved))
             _compare("MLA", out[rows], torch.cat(expected))
         return out

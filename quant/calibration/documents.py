@@ -88,7 +88,7 @@ def encode_documents(
 
 def _conversation_tokens(conversation: Conversation, files: ChatFiles) -> list[int]:
     messages = conversation.messages
-    think = any(message.get("reasoning_content") or "</think>" in message["content"] for message in messages)
+    think = any(message.get("reasoning_content") for message in messages)
     return files.encode_conversation(messages, conversation.tools, think, open_reply=False)
 
 

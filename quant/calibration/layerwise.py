@@ -42,7 +42,7 @@ class HiddenStates(NamedTuple):
 
     def attend(
         self,
-        attention: Callable[[Tensor, State, bool], Tensor],
+        attention: Callable[[Tensor, State], Tensor],
         state: State,
         device: torch.device,
         chunk: int = _CHUNK,
@@ -50,9 +50,8 @@ class HiddenStates(NamedTuple):
         """Passes each sequence through an attention block from a fresh state, and keeps the results in place."""
         for sequence in self.x.split(self.lengths):
             state.reset()
-            state.reserve(len(sequence))
             for piece in sequence.split(chunk):
-                piece.copy_(attention(piece.to(device), state, True))
+                piece.copy_(attention(piece.to(device), state))
                 state.advance(len(piece))
 
 
@@ -108,7 +107,6 @@ class Layer:
         self._packer = packer
         self._backend = backend
         self._index = index
-        self._state = State(architecture, backend)
         weights = Weights(architecture, packer.recipe.schemes(architecture))
         contents = layer_tensors(architecture, index)
         self._tensors = weights.tensors
@@ -129,7 +127,8 @@ class Layer:
         self._attention, self._feed_forward = build_layer(weights, backend, index)
 
     def attend(self, hidden_states: HiddenStates) -> None:
-        hidden_states.attend(self._attention, self._state, self._backend.device)
+        state = State.alone(self._packer.checkpoint.architecture, self._backend, max(hidden_states.lengths))
+        hidden_states.attend(self._attention, state, self._backend.device)
         _refuse_overflow(hidden_states.x, self._index)
 
     def calibration_inputs(self, hidden_states: HiddenStates) -> CalibrationInputs:

@@ -73,17 +73,16 @@ def trace_model(engine: Engine, sequences: list[list[int]], stage: str, progress
     """
     model = engine.model
     chunk = engine.prefiller.chunk
-    engine.prefiller.forget()
+    state = engine.lend_state()
     lengths = list(map(len, sequences))
     pieces = [min(chunk, length - start) for length in lengths for start in range(0, length, chunk)]
     device = model.backend.device
-    engine.keep_exact(True)
     trace = Trace.empty(model.architecture, lengths)
     trace.states.copy_(model.embed([token for sequence in sequences for token in sequence]))
     hidden_states = HiddenStates(trace.states, lengths)
     for layer, (attention, feed_forward) in enumerate(model.layers):
         progress(stage, layer, len(model.layers))
-        model.with_room(chunk, partial(hidden_states.attend, attention, engine.state, device, chunk))
+        model.with_room(chunk, partial(hidden_states.attend, attention, state, device, chunk))
         for x, chosen in zip(trace.states.split(pieces), trace.routes[layer].split(pieces), strict=True):
             x.copy_(model.with_room(len(x), partial(feed_forward, x.to(device), chosen.copy_)))
         trace.layer_outputs[layer] = trace.states[sampled_rows(lengths)]

@@ -41,6 +41,7 @@ def test_a_row_is_measured_and_saved(row, tmp_path):
         long_prompt=12,
         prompts=(10,),
         turns=(),
+        batches=(2,) if row == "int4-32" else (),
         steps=1,
         tuning=backend.tuning,
     )

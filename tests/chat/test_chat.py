@@ -1,6 +1,8 @@
 """The Python API, on real generations of the trained miniature. It runs on the GPU if there is one."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -14,8 +16,9 @@ from ling_edge.chat.files import ChatFiles
 from ling_edge.chat.model import Model
 from ling_edge.chat.vocabulary import Vocabulary
 from ling_edge.cli.demo import WEATHER_QUESTION, WEATHER_TOOL
-from ling_edge.engine.engine import Engine, Usage
-from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.engine import Engine
+from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.engine.sequence import Usage
 from ling_edge.kernels.reference import candidates
 
 VOCABULARY = Vocabulary(ling_edge.MINIATURE / "tokenizer.json")
@@ -112,9 +115,8 @@ def test_a_salt_keeps_a_prompt_from_other_salts(shared):
     assert [usage.cached_tokens for usage in usages] == [0, 0, usages[0].prompt_tokens]
 
 
-def test_a_long_reply_outgrows_the_cache(shared):
-    model = Model(shared.folder, shared.files, Engine(shared.engine.model, cache_step=64))
-    assert model.chat("Count to 100.", temperature=0).content == COUNTING
+def test_a_long_reply_takes_page_after_page(shared):
+    assert shared.chat("Count to 100.", temperature=0).content == COUNTING
 
 
 def test_max_tokens_and_a_full_context_end_a_reply(shared):
@@ -139,12 +141,20 @@ def test_an_interrupted_prompt_leaves_the_next_turn_right(miniature):
     assert reply.usage.cached_tokens >= first.usage.prompt_tokens
 
 
-def test_an_overtaken_generation_stops_rather_than_mixing(miniature):
-    first = miniature.generate("<role>HUMAN</role>Count")
-    next(first)
-    miniature.chat("Hello")
-    with pytest.raises(ling_edge.LingEdgeError, match="Another generation"):
-        list(first)
+def test_a_stream_that_is_left_for_a_while_goes_on_where_it_was(shared):
+    first = shared.stream("Count to 100.", temperature=0)
+    next(iter(first))
+    shared.chat("Hello")
+    assert first.whole().content == COUNTING
+
+
+def test_threads_and_a_list_get_the_replies_that_each_conversation_gets_alone(shared):
+    conversations = [[{"role": "user", "content": f"Count to {number}."}] for number in range(2, 12)]
+    chat = partial(shared.chat, temperature=1.5, seed=3, max_tokens=30)
+    alone = [chat(each).message for each in conversations]
+    with ThreadPoolExecutor(4) as threads:
+        assert [reply.message for reply in threads.map(chat, conversations)] == alone
+    assert [reply.message for reply in chat(conversations)] == alone
 
 
 def test_generation_follows_the_logits(miniature):
@@ -162,8 +172,8 @@ def test_seeds_repeat_and_rows_without_a_token_are_never_drawn(quantized):
     model = ling_edge.load(quantized())
     texts = ["".join(model.generate("Once", seed=seed, max_tokens=20)) for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2]
-    model.engine.sampler.prepare(Sampling(1.0, 1.0, 0), (), 0)
-    tokens, weights = candidates(model.logits([1])[0].to(model.device), model.engine.sampler.buffers)
+    sampler = Sampler(Sampling(1.0, 1.0, 0), model.engine.bias, (), 0)
+    tokens, weights = candidates(model.logits([1])[0].to(model.device), sampler.buffers)
     assert sorted(tokens[weights > 0].tolist()) == list(range(2304 - 31))
 
 

@@ -3,15 +3,14 @@
 import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor
 
-from ling_edge.engine.engine import Usage
 from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.engine.sequence import Usage
 
 
 def test_repetition_penalty_and_min_p_are_those_of_transformers():
-    sampler = Sampler(50, 9, torch.device("cpu"))
     logits = 2 * torch.randn(50)
     seen = list(range(8))
-    sampler.prepare(Sampling(0.7, repetition_penalty=1.5, min_p=0.05), seen, 1)
+    sampler = Sampler(Sampling(0.7, repetition_penalty=1.5, min_p=0.05), torch.zeros(50), seen, 1)
     expected = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([[*seen, 20]]), logits[None].clone())
     sampler.accept(20)
     torch.testing.assert_close(sampler.reshaped(logits) / 0.7, MinPLogitsWarper(0.05)(None, expected / 0.7)[0])

@@ -1,15 +1,14 @@
 """Later prompts reuse what earlier ones have read, and get the logits of a cold run."""
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ling_edge.engine.engine import Engine, Extras, Usage
-from ling_edge.engine.prefix_cache import Spacing
+from ling_edge.engine.cache.prefix_cache import Spacing
+from ling_edge.engine.engine import Engine
 from ling_edge.engine.sampling import Sampling
-from ling_edge.engine.spares import Spares
+from ling_edge.engine.sequence import Extras, Usage
 from ling_edge.format.folder import ModelFolder
 from ling_edge.model.ling import Ling
 from ling_edge.progress import no_progress
@@ -31,9 +30,15 @@ def reply_and_logits(engine, prompt, progress=no_progress):
     return tokens, torch.cat(seen)
 
 
+def last_entries(engine):
+    """Returns the rows of every cache in the newest snapshot. The MTP layer's lacks the last one."""
+    snapshot = engine.scheduler.memory.prefix_cache.snapshots[-1]
+    return torch.cat([engine.pool.read_page(page.index) for page in snapshot.pages], 1)[:, : len(snapshot.tokens) - 1]
+
+
 def check_history(model, turns, budget):
     engine = Engine(model, 1024, CHUNK, spacing=Spacing(least_gap=1, interval=40, on_path=3))
-    prefix_cache = engine.prefiller.prefix_cache
+    prefix_cache = engine.scheduler.memory.prefix_cache
     prefix_cache.budget = budget
     texts = [[1]]
     for earlier, cut, more, stop_at in turns:
@@ -52,10 +57,8 @@ def check_history(model, turns, budget):
         cold = Engine(model, 1024)
         _, expected = reply_and_logits(cold, prompt)
         assert mean_kl(logits, expected) < 1e-6
-        for layer, cache in engine.state.caches.items():  # the MTP layer's too
-            rows = slice(1, len(prompt))
-            torch.testing.assert_close(cache.entries[rows], cold.state.caches[layer].entries[rows], atol=2e-3, rtol=0)
-        assert prefix_cache.size() <= max(budget, engine.state.recurrent_state.nbytes + 100_000)
+        torch.testing.assert_close(last_entries(engine), last_entries(cold), atol=2e-3, rtol=0)
+        assert prefix_cache.size() <= max(budget, engine.pool.state_bytes + 100_000)
         texts.append(prompt + tokens)
 
 
@@ -109,37 +112,23 @@ def test_a_long_conversation_keeps_few_states_and_no_second_copy_of_its_latents(
     for turn in range(30):
         messages += [user(f"What is {turn % 9} + 1?")]
         messages += [{"role": "assistant", "content": miniature.chat(messages, temperature=0).content}]
-    assert miniature.engine.prefiller.prefix_cache.size() < 10.5 * miniature.engine.state.recurrent_state.nbytes
+    pool = miniature.engine.pool  # a snapshot has its last page to itself
+    assert miniature.engine.scheduler.memory.prefix_cache.size() < 10.5 * (pool.state_bytes + pool.page_bytes)
+    assert len(miniature.engine.scheduler.memory.prefix_cache.snapshots) == 10
+
+
+def test_a_reply_that_its_conversation_has_replaced_is_not_kept(miniature):
+    prompt = list(range(40))
+    for turn in (prompt, [*prompt, 7, 7]):
+        list(miniature.engine.generate(turn, Sampling(0, max_tokens=5), (), Usage()))
+    assert sorted(len(each.tokens) for each in miniature.engine.scheduler.memory.prefix_cache.snapshots) == [40, 42, 46]
 
 
 def test_nan_in_a_kept_state_does_not_reach_the_next_turn(miniature):
     turn = [user("My name is Alice."), miniature.chat("My name is Alice.").message, user("What is my name?")]
-    miniature.engine.state.recurrent_state.fill_(torch.nan)
-    miniature.engine.prefiller.prefix_cache.tip.recurrent_state.fill_(torch.nan)
+    for snapshot in miniature.engine.scheduler.memory.prefix_cache.snapshots:
+        snapshot.recurrent_state.fill_(torch.nan)
     assert miniature.chat(turn, temperature=0).content == "Your name is Alice."
-
-
-def test_quick_turns_fill_no_more_than_two_spare_states(monkeypatch):
-    """Each refill comes while the first is still faulting its pages in."""
-    spares = Spares(8)
-    fills = []
-    full = np.full
-
-    def slowly(size, *given):
-        if size != 8:  # an earlier test's engine can refill at any time, from its thread or when it is collected
-            return full(size, *given)
-        fills.append(given)
-        if len(fills) == 1:
-            for _ in range(5):
-                spares.refill()
-        return np.zeros(8, np.float32)
-
-    monkeypatch.setattr("_thread.start_new_thread", lambda work, arguments: work(*arguments))
-    monkeypatch.setattr(np, "full", slowly)
-    spares.refill()
-    assert len(fills) == 2 and [len(spares.take()) for _ in range(3)] == [8] * 3
-    spares.refill()
-    assert len(fills) == 4
 
 
 def test_only_a_generation_with_the_same_salt_reuses_a_prompt(miniature):

@@ -8,15 +8,14 @@ from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.engine.sequence import Extras, Usage
 from ling_edge.errors import LingEdgeError
 from ling_edge.kernels.reference import candidates, draw
 from tests.support.backends import make_backend, moved
 
 
 def sampler(settings, vocabulary, draws=1):
-    made = Sampler(vocabulary, draws, torch.device("cpu"))
-    made.prepare(settings, (), draws)
-    return made
+    return Sampler(settings, torch.zeros(vocabulary), (), draws)
 
 
 @given(st.floats(0.2, 3), st.floats(0.05, 1), st.integers(0, 60), st.integers(0, 1000))
@@ -34,7 +33,7 @@ def test_draws_follow_the_probabilities_and_the_bias():
     biased = sampler(Sampling(1.0, 1.0, 0, seed=1), 4, 4000)
     logits = torch.tensor([0.1, 0.6, 9.0, 0.3]).log()
     biased.buffers.bias[2] = -torch.inf
-    draws = [int(draw(logits, biased.buffers, position)) for position in torch.arange(4000)[:, None]]
+    draws = [int(draw(logits, biased.buffers, index)) for index in range(4000)]
     assert np.bincount(draws) / 4000 == pytest.approx([0.1, 0.6, 0, 0.3], abs=0.025)
     assert 2 not in draws
 
@@ -55,11 +54,10 @@ def test_the_kernel_draws_what_its_twin_does(name, temperature, top_p, top_k, fa
     backend = make_backend(name)
     made = sampler(Sampling(temperature, top_p, top_k, seed), 4600, 3)
     logits = torch.randn(4600) - seed % 7
-    position = torch.tensor([2], dtype=torch.int32)
     made.buffers.bias[allowed:] = -torch.inf
     if fault is not None:
         logits[-200] = fault
-    arguments = logits, made.buffers, position
+    arguments = logits, made.buffers, 2
     assert backend.draw(*(moved(each, backend.device) for each in arguments)).tolist() == draw(*arguments).tolist()
 
 
@@ -86,11 +84,9 @@ ACCEPTED = st.builds(
 @given(ACCEPTED)
 def test_every_accepted_setting_draws_an_allowed_token(sampling):
     backend = make_backend("cpu")
-    made = Sampler(100, 20, torch.device("cpu"))
-    made.bias[90:] = -torch.inf
-    made.prepare(sampling, range(0, 100, 7), 3)
+    made = Sampler(sampling, torch.where(torch.arange(100) < 90, 0, -torch.inf), range(0, 100, 7), 3)
     logits = 30 * torch.randn(100, generator=torch.Generator().manual_seed(0))
-    for position in torch.arange(15, 18, dtype=torch.int32)[:, None]:
+    for position in range(3):
         reshaped = made.reshaped(logits)
         token = int(backend.draw(reshaped, made.buffers, position))
         assert 0 <= token < 90
@@ -98,20 +94,19 @@ def test_every_accepted_setting_draws_an_allowed_token(sampling):
         made.accept(token)
 
 
-def test_a_grammar_that_allows_no_token_is_not_blamed_on_the_model():
+def test_a_grammar_that_allows_no_token_is_not_blamed_on_the_model(miniature):
     class OnlyPadding:
         def forbidden(self):
-            return torch.arange(10) < 9
+            return miniature.engine.bias.isfinite().cpu()
 
-    made = Sampler(10, 1, torch.device("cpu"))
-    made.bias[9] = -torch.inf
+    miniature.engine.bias[9] = -torch.inf
     with pytest.raises(LingEdgeError, match="schema allows no token"):
-        made.prepare(Sampling(), (), 1, OnlyPadding())
+        list(miniature.engine.generate([1], Sampling(), (), Usage(), extras=Extras(guide=OnlyPadding())))
 
 
 @pytest.mark.parametrize(("score", "temperature"), [(torch.nan, 0), (torch.inf, 1)])
 def test_scores_that_are_not_finite_are_an_error_rather_than_text(miniature, score, temperature):
-    miniature.engine.sampler.bias[7] = score
+    miniature.engine.bias[7] = score
     with pytest.raises(LingEdgeError, match="NaN"):
         miniature.chat("Hello", temperature=temperature)
 

@@ -10,13 +10,16 @@ from torch.nn.functional import silu
 
 import ling_edge
 from ling_edge.chat.model import Model
-from ling_edge.engine.engine import Engine, Usage
-from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.engine import Engine
+from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.engine.sequence import Usage
 from ling_edge.engine.speculation import Draft, Drafter, look_up
 from ling_edge.format.folder import ModelFolder
+from ling_edge.model.batch import Batch, Rows
 from ling_edge.model.ling import Ling
 from tests.support.backends import ON_GPU, make_backend, mean_kl
 from tests.support.oracle import dequantized, published, transformers_model
+from tests.support.passes import batch_after
 from tests.support.scripted_drafts import Scripted
 
 PROMPT = torch.randint(2000, (12,), generator=torch.Generator().manual_seed(2)).tolist()
@@ -25,9 +28,9 @@ PROMPT = torch.randint(2000, (12,), generator=torch.Generator().manual_seed(2)).
 class AlwaysRight(Scripted):
     """A drafter whose drafts are as long as they can be, and right."""
 
-    def propose(self, most):
+    def propose(self, match, most, sequences):
         size = min(most, 7)
-        return Draft(size, tuple(self.following[:size]))
+        return Draft(size, tuple(match.following[:size]))
 
 
 def flash_engine(quantized, runs_ahead=False):
@@ -70,13 +73,13 @@ def test_drafts_on_the_cuda_kernels_change_no_token(quantized):
 
 
 @pytest.mark.parametrize("stop_after", range(1, 7))
-def test_a_reply_that_is_left_inside_a_draft_goes_on_from_there(quantized, stop_after):
+def test_a_reply_that_stops_inside_a_draft_goes_on_from_there(quantized, stop_after):
     engine = flash_engine(quantized)
     sampling = Sampling(0, max_tokens=16)
     expected, _ = reply(engine, sampling)
     engine.decoder.drafter = AlwaysRight(PROMPT + expected)
-    tokens = engine.generate(PROMPT, sampling, (), Usage())
-    begun = [next(tokens) for _ in range(stop_after)]
+    assert expected[stop_after - 1] not in expected[: stop_after - 1]
+    begun = [*engine.generate(PROMPT, sampling, {expected[stop_after - 1]}, Usage()), expected[stop_after - 1]]
     rest, usage = reply(engine, Sampling(0, max_tokens=16 - stop_after), PROMPT + begun)
     assert begun + rest == expected and usage.cached_tokens == len(PROMPT) + stop_after - 1
 
@@ -130,19 +133,23 @@ def test_the_mtp_layer_against_a_plain_one_after_a_prefill_and_a_rejected_draft(
     oracle = transformers_model(source, folder.path)
     weights = published(source) | dict(dequantized(folder))
     model = engine.model
-    state = engine.state
+    state = engine.lend_state()
 
     def embed(tokens):
         return model.embed(tokens).to(model.backend.device)
 
     model.forward(embed(PROMPT[:9]), state)
-    model.forward(embed([PROMPT[9], 7]), state, advance=False)
-    model.commit(state, 1)
+    drafted = Batch(state.pool, 2)
+    drafted.arrange([Rows(0, 9, 2, kept=0)])
+    model.decode(embed([PROMPT[9], 7]), drafted)
+    drafted.arrange([Rows(0, 9, 2, kept=1)], committing=True)
+    model.commit(drafted)
+    state.advance(1)
     hidden = oracle.model(torch.tensor([PROMPT[:10]])).last_hidden_state[0]
-    hidden_states = None
+    hidden_states = state.pool.by_layer[model.mtp.layer][:1]
     for depth in range(2):
         expected = plain_mtp(weights, oracle.config, hidden, PROMPT[1 : 11 + depth])[-1:]
-        hidden_states = model.mtp.guess(embed([PROMPT[10 + depth]]), hidden_states, state, depth)
+        hidden_states = model.mtp.guess(embed([PROMPT[10 + depth]]), hidden_states, batch_after(state, 1), depth > 0)
         logits = model.backend.linear(hidden_states, model.head, norm=model.mtp.norm)
         assert mean_kl(logits, oracle.lm_head(expected)) < limit
         hidden = torch.cat([hidden, expected])
@@ -150,12 +157,14 @@ def test_the_mtp_layer_against_a_plain_one_after_a_prefill_and_a_rejected_draft(
 
 def test_the_recorded_guesses_are_the_layers_own_draws(quantized):
     engine = flash_engine(quantized)
-    (last,) = reply(engine, Sampling(0, max_tokens=1))[0]
     model = engine.model
-    hidden_states = None
-    guesses = engine.decoder.passes.guess(last, 3)
+    state = engine.lend_state()
+    model.forward(model.embed(PROMPT), state)
+    last = 7
+    hidden_states = state.pool.by_layer[model.mtp.layer][:1]
+    guesses = engine.decoder.passes.guess(last, Rows(0, state.length), Sampler(Sampling(0), engine.bias, (), 3), 0, 3)
     for depth, (token, guess) in enumerate(zip([last, *guesses], guesses, strict=False)):
-        hidden_states = model.mtp.guess(model.embed([token]), hidden_states, engine.state, depth)
+        hidden_states = model.mtp.guess(model.embed([token]), hidden_states, batch_after(state, 1), depth > 0)
         assert model.backend.linear(hidden_states, model.head, norm=model.mtp.norm).argmax() == guess
 
 
@@ -172,17 +181,17 @@ def simulate(drafter, text, accepts, cost):
     """The time that the text takes, in plain steps."""
     tokens = array("i", text[:20])
     spent = 0.0
-    drafter.start(tokens)
+    match = look_up(tokens)
     while len(tokens) < len(text) - 8:
-        draft = drafter.propose(7)
+        draft = drafter.propose(match, 7, 1)
         truth = text[len(tokens) :]
         right = [a == b for a, b in zip(draft.tokens, truth, strict=False)] or [accepts] * draft.size
         accepted = [*right, False].index(False)
         spent += 1 + cost * draft.size
-        drafter.time(draft, 1 + cost * draft.size)
+        drafter.time(draft, 1, 1 + cost * draft.size)
         for token in truth[: accepted + 1]:
             tokens.append(token)
-            drafter.observe(tokens)
+            match = drafter.observe(match, tokens)
         drafter.judge(draft, accepted)
     return spent / (len(tokens) - 20)
 

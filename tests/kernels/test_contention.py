@@ -11,7 +11,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ling_edge.chat.model import Hooks
 from ling_edge.kernels.cpu.execution.contention import CpuTimes, ThreadBudget, read_cpu_times
+from tests.server.harness import wait_for
 
 
 class Desktop:
@@ -99,9 +101,8 @@ def test_under_real_load_the_other_threads_rest_and_no_bit_changes():
 
 
 def test_a_reply_gives_torch_its_threads_back(miniature):
-    before = torch.get_num_threads()
-    pieces = miniature.generate("1, 2, 3,", max_tokens=3, temperature=0)
-    next(pieces)
-    torch.set_num_threads(before + 1)  # as the backend does when the load changes
-    list(pieces)
-    assert torch.get_num_threads() == before
+    call = miniature.engine.call
+    before = call(torch.get_num_threads)
+    hooks = Hooks(on_logits=lambda *_: torch.set_num_threads(before + 1))  # as the backend does when the load changes
+    miniature.chat("Hello", max_tokens=3, hooks=hooks)
+    wait_for(lambda: call(torch.get_num_threads) == before)

@@ -26,6 +26,7 @@ from ling_edge.format.trellis import TAIL_BITS, encode_factors
 from ling_edge.kernels.interface import (
     CACHE_WIDTH,
     DECODE_TOKENS,
+    PAGE,
     ExpertBank,
     KdaState,
     KdaWeights,
@@ -35,6 +36,7 @@ from ling_edge.kernels.interface import (
     Norm,
     Router,
     Routes,
+    Run,
 )
 from ling_edge.kernels.reference import ReferenceBackend
 from ling_edge.quant.rounding.matrices import round_matrix
@@ -118,12 +120,18 @@ def kda_case(tokens, heads=2):
     return projected, weights, state
 
 
-def mla_case(tokens, start, heads=2):
+def mla_case(tokens, starts, heads=2):
+    """Each start is that of a sequence with an equal share of the tokens. Their pages are shuffled."""
     weights = MlaWeights(norm(LATENT), matrix(heads * LATENT, HEAD, BF16), matrix(heads * HEAD, LATENT, BF16))
-    capacity = (start + tokens) // 64 * 64 + 128
-    entries = torch.randn(capacity, CACHE_WIDTH).half().float()
-    entries[start:] = torch.nan
-    cache = LatentCache(entries, rotation_table(capacity, 6e6), torch.tensor([start], dtype=torch.int32))
+    pages = (max(starts) + tokens) // PAGE + 1
+    page_table = torch.randperm(len(starts) * pages, dtype=torch.int32).view(len(starts), pages)
+    slots = torch.randperm(len(starts), dtype=torch.int32)
+    entries = torch.full((page_table.numel() * PAGE, CACHE_WIDTH), torch.nan)
+    for slot, start in zip(slots, starts, strict=True):
+        rows = page_table[slot, :, None] * PAGE + torch.arange(PAGE)
+        entries[rows.flatten()[:start]] = torch.randn(start, CACHE_WIDTH).half().float()
+    positions = torch.tensor(starts, dtype=torch.int32)
+    cache = LatentCache(entries, rotation_table(pages * PAGE, 6e6), page_table, slots, positions)
     return torch.randn(tokens, heads * (HEAD + ROPE)), torch.randn(tokens, CACHE_WIDTH + heads), weights, cache
 
 
@@ -276,14 +284,14 @@ def test_experts_past_four_gigabytes(fast, tokens):
 
 def check_kda(backend, projected, weights, state):
     ours = moved(state, backend.device)
-    limit = 2 * tolerance(backend, len(projected))
-    actual = backend.kda(projected.to(backend.device), moved(weights, backend.device), ours, True)
-    assert relative_error(actual, TWIN.kda(projected, weights, state, True)) < limit
+    limit = 2 * tolerance(backend, DECODE_TOKENS + 1)  # that of a prefill, however short
+    actual = backend.kda(projected.to(backend.device), moved(weights, backend.device), ours)
+    assert relative_error(actual, TWIN.kda(projected, weights, state)) < limit
     assert relative_error(ours.memory, state.memory) < limit
     assert torch.equal(ours.window.cpu(), state.window)
 
 
-@sweep("tokens", [1, 2, 8, 9, 16, 33, 400], quick=[2, 33])
+@sweep("tokens", [1, 2, 9, 16, 33, 400], quick=[2, 33])
 def test_kda(fast, tokens):
     check_kda(fast, *kda_case(tokens, heads=3 if tokens < 100 else 1))
 
@@ -298,28 +306,57 @@ def test_kda_on_one_repeated_token_with_no_decay_or_the_most(fast, forget):
     check_kda(fast, projected, weights, state)
 
 
-@sweep("tokens", [3, 20], quick=[3])
-def test_kda_leaves_the_state_alone_unless_it_advances(fast, tokens):
-    projected, weights, state = (moved(part, fast.device) for part in kda_case(tokens))
-    before = moved(state, fast.device)
-    tentative = fast.kda(projected, weights, state, False)
-    assert all(map(torch.equal, state, before))
-    assert torch.equal(tentative, fast.kda(projected, weights, state, True))
+def step_case(runs, heads=2):
+    """Returns the arguments of a decode pass over a pool of three slots, whose states are parts of longer rows."""
+    tokens = max(run.first + run.length for run in runs)
+    projected, weights, _ = kda_case(tokens, heads)
+    states = torch.randn(3, heads * HEAD * (9 + HEAD) + 128) / 8
+    window, memory, _ = states.split([9 * heads * HEAD, heads * HEAD * HEAD, 128], dim=1)
+    pool = KdaState(window.unflatten(1, (3, -1)), memory.unflatten(1, (heads, HEAD, HEAD)))
+    table = torch.tensor(runs + [Run(0, 0, 0, False)] * (tokens - len(runs)), dtype=torch.int32)
+    return projected, weights, pool, table
+
+
+RUNS = {
+    "one step": [Run(1, 0, 1, True)],
+    "a draft between steps": [Run(2, 0, 1, True), Run(0, 1, 3, False), Run(1, 4, 1, True)],
+    "a commit": [Run(1, 2, 6, True)],
+}
+
+
+@sweep("runs", RUNS, quick=["a draft between steps"])
+def test_kda_step_advances_only_the_slots_whose_runs_say_so(fast, runs):
+    arguments = step_case(RUNS[runs])
+    ours = [moved(each, fast.device) for each in arguments]
+    rows = slice(RUNS[runs][0].first, None)
+    assert relative_error(fast.kda_step(*ours)[rows], TWIN.kda_step(*arguments)[rows]) < 2e-5
+    for found, expected in zip(ours[2], arguments[2], strict=True):
+        assert relative_error(found, expected) < 2e-5
 
 
 @sweep(
-    "tokens, start, heads",
-    [(1, 0, 2), (1, 40, 1), (3, 62, 2), (2, 130, 20), (37, 0, 2), (9, 100, 3), (1, 2100, 16)],
-    quick=[(1, 40, 1), (9, 100, 3)],
+    "tokens, starts, heads",
+    [
+        (1, (0,), 2),
+        (2, (40, 64), 1),
+        (3, (62,), 2),
+        (3, (130, 0, 63), 20),
+        (70, (0,), 2),
+        (9, (120,), 3),
+        (1, (2100,), 16),
+    ],
+    quick=[(2, (40, 64), 1), (9, (120,), 3)],
 )
-def test_attend(fast, tokens, start, heads):
-    query, compressed, weights, cache = mla_case(tokens, start, heads)
+def test_attend(fast, tokens, starts, heads):
+    query, compressed, weights, cache = mla_case(tokens, starts, heads)
     ours = cache_for(fast, cache)
     limit = 1e-5 if fast.cache_dtype is torch.float32 else 4e-3
     actual = fast.attend(query.to(fast.device), compressed.to(fast.device), moved(weights, fast.device), ours)
     assert relative_error(actual, TWIN.attend(query, compressed, weights, cache)) < limit
-    assert relative_error(ours.entries[: start + tokens], cache.entries[: start + tokens]) < limit
-    assert int(ours.position) == start
+    written = cache.entries[:, 0].isfinite()
+    assert relative_error(ours.entries.cpu()[written], cache.entries[written]) < limit
+    assert ours.entries.cpu()[~written].isnan().all()
+    assert ours.positions.tolist() == list(starts)
 
 
 @pytest.mark.slow
@@ -331,11 +368,14 @@ def test_the_order_of_blocks_changes_nothing(tokens):
         backend = make_backend("triton", wide_blocks=True)
         backend.reverse = reverse
         projected, weights, state = kda_case(tokens)
-        query, compressed, mla_weights, cache = mla_case(tokens, 70)
+        query, compressed, mla_weights, cache = mla_case(tokens, [70, 5] if tokens == 2 else [70])
+        stepped = step_case(RUNS["a draft between steps"])
         mlp = Mlp(matrix(512, 256, INT8), matrix(256, 256, INT8), 1.0)
         chosen = routes(bank(ROTATED, 4, 256, 128), tokens)
         return (
-            backend.kda(projected, weights, state, True),
+            backend.kda_step(*stepped),
+            *stepped[2],
+            backend.kda(projected, weights, state),
             *state,
             backend.attend(query, compressed, mla_weights, cache_for(backend, cache)),
             feed_forward(backend, torch.randn(tokens, 256), norm(256), mlp, chosen),

@@ -25,10 +25,8 @@ def trained_like_head(scheme=INT8):
 
 
 def buffers(forbidden=0.0, **settings):
-    sampler = Sampler(ROWS, 1, torch.device("cpu"))
-    sampler.bias[torch.rand(ROWS) < forbidden] = -torch.inf
-    sampler.prepare(Sampling(**settings), (), 0)
-    return sampler.buffers
+    bias = torch.where(torch.rand(ROWS) < forbidden, -torch.inf, 0)
+    return Sampler(Sampling(**settings), bias, (), 1).buffers
 
 
 def assert_same_top_k(backend, logits, x, head, sampling):
@@ -107,4 +105,4 @@ def test_nan_reaches_the_draw():
     backend = CpuBackend()
     sampling = buffers()
     logits = backend.score(torch.full((1, COLUMNS), torch.nan), trained_like_head(), NORM, sampling)
-    assert int(backend.draw(logits[0], sampling, torch.zeros(1, dtype=torch.int32))) == -1
+    assert int(backend.draw(logits[0], sampling, 0)) == -1

@@ -8,8 +8,9 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 import ling_edge
-from ling_edge.engine.engine import Engine, Extras, Usage
+from ling_edge.engine.engine import Engine
 from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.engine.sequence import Extras, Usage
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.head import mean_row, vocabulary_rows, with_mean
 from ling_edge.format.schemes import INT4, INT5, INT6, INT8, ROTATED
@@ -68,12 +69,10 @@ def test_a_mean_row_in_the_last_tile_is_never_drawn(backend):
     mean = torch.randn(256)
     stored = round_head((torch.randn(4100, 256) + 10 * mean).to(backend.device), INT6)
     head = vocabulary_rows(stored)
-    sampler = Sampler(4100, 1, backend.device)
-    sampler.prepare(Sampling(0), (), 1)
+    sampler = Sampler(Sampling(0), torch.zeros(4100, device=backend.device), (), 1)
     x = mean[None].to(backend.device)
     norm = Norm(torch.ones_like(x[0]), 1e-6)
-    position = torch.zeros(1, dtype=torch.int32, device=backend.device)
-    drawn = backend.draw(backend.score(x, head, norm, sampler.buffers)[0], sampler.buffers, position)
+    drawn = backend.draw(backend.score(x, head, norm, sampler.buffers)[0], sampler.buffers, 0)
     assert drawn == with_mean(backend.linear(x, stored, norm=norm), INT6).argmax()
 
 

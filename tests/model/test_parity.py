@@ -1,23 +1,27 @@
 """The whole model, on every backend, against transformers in float32 on the same dequantized weights."""
 
 from dataclasses import replace
-from itertools import product
+from itertools import batched, product
 
 import pytest
 import torch
 from transformers import DynamicCache
 
-from ling_edge.engine.engine import Usage
 from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.sequence import Usage
 from ling_edge.format.architecture import HEAD, LATENT
 from ling_edge.format.folder import ModelFolder
+from ling_edge.kernels.interface import PAGE
 from ling_edge.kernels.reference import ReferenceBackend
+from ling_edge.model.batch import Batch, Rows
 from ling_edge.model.ling import Ling
+from ling_edge.model.pool import Pool
 from ling_edge.model.state import State
 from ling_edge.offload.plan import Memory, make_plan
 from ling_edge.runtime.startup import build_engine
 from tests.support.backends import ON_GPU, make_backend, mean_kl, relative_error
 from tests.support.oracle import transformers_model
+from tests.support.passes import batch_after, hidden_states
 from tests.support.sweep import sweep
 
 BACKENDS = ("reference", "cpu", "triton")
@@ -33,10 +37,10 @@ def build(path, backend):
     return Ling(ModelFolder(path), make_backend(backend, wide_blocks=True))
 
 
-def run(ling, tokens, chunk=None, state=None, advance=True):
-    state = state or State(ling.architecture, ling.backend)
-    pieces = ling.embed(tokens).to(ling.backend.device).split(chunk or len(tokens))
-    return torch.cat([ling.logits(ling.forward(piece, state, advance)) for piece in pieces])
+def run(ling, tokens, chunk=None, state=None):
+    state = state or State.alone(ling.architecture, ling.backend, len(tokens))
+    pieces = batched(tokens, chunk or len(tokens))
+    return torch.cat([ling.logits(hidden_states(ling, piece, state)) for piece in pieces])
 
 
 def kl_from_transformers(ling, oracle, length, chunk=None):
@@ -83,7 +87,7 @@ def test_each_block_on_the_oracles_inputs_and_routes(checkpoint, quantized, back
     ling = build(quantized(model), backend)
     oracle = transformers_model(checkpoint(model), quantized(model))
     device = ling.backend.device
-    state = State(ling.architecture, ling.backend)
+    state = State.alone(ling.architecture, ling.backend, 21)
     x = ling.embed(TOKENS[:21])
     rotation = oracle.model.rotary_emb(x, torch.arange(len(x))[None])
 
@@ -97,9 +101,11 @@ def test_each_block_on_the_oracles_inputs_and_routes(checkpoint, quantized, back
         else:
             attended = layer.self_attn(normed, rotation, None)[0]
         added = attended[0]
-        for rows in PREFILL_THEN_DECODE:
-            state.position.fill_(rows.start)
-            check(attention(x[rows].to(device), state, True), added, rows)
+        prefill, decode = PREFILL_THEN_DECODE
+        state.reset()
+        check(attention(x[prefill].to(device), state), added, prefill)
+        state.advance(prefill.stop)
+        check(attention(x[decode].to(device), batch_after(state, 1)), added, decode)
         x = x + added
         normed = layer.post_attention_layernorm(x)
         added = layer.mlp(normed)
@@ -118,23 +124,22 @@ def test_mla_at_position_40000(checkpoint, quantized, backend):
     start = 40_000
     ling = build(quantized(), backend)
     oracle = transformers_model(checkpoint(), quantized())
-    state = State(ling.architecture, ling.backend)
+    state = State.alone(ling.architecture, ling.backend, start + 1)
     layer = oracle.model.layers[3]
     device = ling.backend.device
     # Large rotary keys, so that a few of the 40,000 positions stand out and a wrong angle shows.
     latents = torch.randn(start, LATENT).half().float()
     keys = 4 * torch.randn(start, 64).half().float()
     x = ling.embed([5])
-    state.reserve(start + 1)
-    state.position += start
-    state.caches[3].entries[:start] = torch.cat([latents, keys], dim=1)
+    state.advance(start)
+    state.pool.entries[3][:start] = torch.cat([latents, keys], dim=1)
     cache = DynamicCache(config=oracle.config)
     cache.update(latents[None, None], torch.cat([keys[:, 0::2], keys[:, 1::2]], dim=1)[None, None], 3)
     rotation = oracle.model.rotary_emb(x, torch.tensor([[start]]))
     added = layer.self_attn(layer.input_layernorm(x[None]), rotation, None, cache=cache)[0][0]
     limit = 2 * BLOCK_LIMITS[backend]  # sharp attention magnifies the error in the scores
     attention, _ = ling.layers[3]
-    assert relative_error(attention(x.to(device), state, True).cpu() - x, added) < limit
+    assert relative_error(attention(x.to(device), batch_after(state, 1)).cpu() - x, added) < limit
 
 
 class NoRoutedClamps(ReferenceBackend):
@@ -172,19 +177,35 @@ def test_known_porting_mistakes_break_parity(checkpoint, quantized, mistake):
 
 
 @sweep("backend", ["cpu", "triton"], quick=["cpu"])
-def test_a_committed_prefix_equals_single_steps_bit_for_bit(quantized, backend):
+def test_a_batch_with_a_draft_that_is_committed_in_part_equals_single_steps_bit_for_bit(quantized, backend):
     ling = build(quantized("miniature"), backend)
-    interpreted = backend == "triton" and not ON_GPU
-    offered = 3 if interpreted else 8
-    kept = 2 if interpreted else 5
-    drafted = State(ling.architecture, ling.backend)
-    stepped = State(ling.architecture, ling.backend)
-    for state in (drafted, stepped):
-        run(ling, list(range(30)), state=state)
-    tentative = run(ling, [*range(50, 50 + offered)], state=drafted, advance=False)
-    ling.commit(drafted, kept)
-    assert torch.equal(tentative[:kept], run(ling, [*range(50, 50 + kept)], chunk=1, state=stepped))
-    assert torch.equal(run(ling, [7], state=drafted), run(ling, [7], state=stepped))
+    device = ling.backend.device
+    offered, kept = (3, 2) if backend == "triton" and not ON_GPU else (7, 5)
+    prompts = range(PAGE - 1), range(100, 112)  # the draft runs into a new page
+    pool = Pool(ling.architecture, ling.backend, 2 * PAGE, pages=5, slots=3, mtp=False)
+    pool.states.zero_()
+    together = [State(pool, ling.backend, slot) for slot in (2, 0)]
+    alone = [State.alone(ling.architecture, ling.backend, 2 * PAGE) for _ in prompts]
+    for shared, own, prompt, pages in zip(together, alone, prompts, ([3, 0], [4, 2]), strict=True):
+        pool.map_pages(shared.slot, 0, pages)
+        run(ling, prompt, state=shared)
+        run(ling, prompt, state=own)
+    batch = Batch(pool, offered + 1)
+    rows = [Rows(0, len(prompts[1])), Rows(2, len(prompts[0]), offered, kept=0)]
+    batch.arrange(rows)
+    logits = ling.logits(ling.decode(ling.embed([9, *range(50, 50 + offered)]).to(device), batch))
+    batch.arrange([rows[0]._replace(kept=0), rows[1]._replace(kept=kept)], committing=True)
+    ling.commit(batch)
+    assert torch.equal(logits[:1], run(ling, [9], state=alone[1]))
+    assert torch.equal(logits[1 : 1 + kept], run(ling, range(50, 50 + kept), chunk=1, state=alone[0]))
+    for shared, own in zip(together, alone, strict=True):
+        assert torch.equal(pool.states[shared.slot], own.pool.states[0])
+
+
+def test_on_the_cpu_no_bit_depends_on_how_a_text_is_cut(quantized):
+    ling = build(quantized(), "cpu")
+    whole = run(ling, TOKENS)
+    assert all(torch.equal(run(ling, TOKENS, chunk), whole) for chunk in (3, 37, 100))
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -204,11 +225,3 @@ def test_a_graph_of_overlapping_kernels_equals_plain_launches_with_any_cache(qua
         assert engine.decoder.runs_ahead == (each is not unpinned or each.resident)
         replies.append([list(engine.generate(TOKENS * count, sampling, (), Usage())) for count in (1, 3)])
     assert replies[1:] == replies[:-1]
-
-
-@sweep("backend", BACKENDS, quick=["cpu"])
-def test_the_tentative_prefill_of_a_warm_up_leaves_no_trace(quantized, backend):
-    ling = build(quantized("miniature"), backend)
-    warmed = State(ling.architecture, ling.backend)
-    run(ling, [0] * 9, state=warmed, advance=False)
-    assert torch.equal(run(ling, [7], state=warmed), run(ling, [7]))

@@ -12,12 +12,15 @@ from torch.utils._pytree import tree_leaves
 pytest.importorskip("triton")
 
 from ling_edge.engine.engine import Engine
-from ling_edge.engine.prefill import MOST_MARKS
+from ling_edge.engine.passes import Draw
+from ling_edge.engine.sampling import Sampler, Sampling
 from ling_edge.format.schemes import INT4, INT5, INT6, INT8, ROTATED, TRELLISES
 from ling_edge.kernels.cuda.backend import CudaBackend
 from ling_edge.kernels.cuda.launching.arena import Arena
 from ling_edge.kernels.interface import ExpertBatch
+from ling_edge.model.batch import Rows
 from ling_edge.model.ling import Ling
+from ling_edge.model.state import State
 from ling_edge.offload import footprint
 from ling_edge.offload.experts import OffloadedExperts
 from ling_edge.offload.plan import Memory, make_plan
@@ -93,6 +96,8 @@ class Trace(TorchDispatchMode):
         def describe(value):
             if not isinstance(value, torch.Tensor):
                 return value
+            if value.is_cpu:  # the host uploads its tables before a replay
+                return value.shape
             storage = storage_id(value)
             return numbers.get(storage, storage), value.storage_offset(), value.shape
 
@@ -150,14 +155,21 @@ def meta_engine(weights, plan):
     model = Ling(weights, backend, offload=offload, mtp=bool(plan.mtp_bytes))
     with PinnedMemory(lambda *_, **__: weights.tensors["embedding"]):
         model.pin_embedding()
-    return Engine(model, plan.context, plan.prefill_chunk)
+    return Engine(model, plan.context, plan.prefill_chunk, plan.sequences)
 
 
 def prefill(engine, tokens, marks=()):
-    engine.state.marks = {mark: torch.empty_like(engine.state.recurrent_state) for mark in marks}
-    hidden_states = engine.model.forward(engine.model.embed([0] * tokens).to("meta"), engine.state)
-    engine.state.marks = {}
-    return hidden_states
+    state = State(engine.pool, engine.model.backend, slot=0)
+    state.marks = dict(zip(marks, engine.pool.states[1:], strict=False))
+    return engine.model.forward(engine.model.embed([0] * tokens).to("meta"), state)
+
+
+def step(engine, sampler=None):
+    """Makes the launches of a decode pass over two sequences, and of its draws."""
+    passes = engine.decoder.passes
+    scored = passes.score([Rows(0, 10), Rows(1, 20)])
+    sampler = sampler or Sampler(Sampling(), engine.bias, (), 1)
+    passes.draw([Draw(row[None], sampler, 0) for row in scored.scores])
 
 
 CAPS = [("tiny", 4), ("tiny", 8), *(("flash", cap) for cap in (8, 12, 16, 24, 32, 80))]
@@ -177,11 +189,11 @@ def test_the_allocations_match_the_plan_and_stay_under_the_cap(monkeypatch, mode
         engine = meta_engine(weights, plan)
         allocations.peak = allocations.live
         earlier_chunk = prefill(engine, plan.prefill_chunk)
-        prefill(engine, plan.prefill_chunk, marks=range(20, 20 + MOST_MARKS))
+        prefill(engine, plan.prefill_chunk, marks=range(20, 23))
         del earlier_chunk
-        for _ in engine.logits([0] * plan.prefill_chunk):
+        for _ in engine.logits_here([0] * plan.prefill_chunk):
             pass
-        engine.decoder.passes.step()
+        step(engine)
     # The weights are on the meta device already, so loading them has allocated nothing.
     running = weights.running_tensors() + (weights.mtp_tensors() if plan.mtp_bytes else [])
     loaded = [name for name in running if plan.resident or "experts" not in name]
@@ -194,7 +206,7 @@ def test_a_centred_heads_logits_fit_the_working_memory_of_the_shortest_chunk():
     weights = RandomModel(build_config("tiny", layers=4), RECIPES["default"], "meta")
     engine = Engine(Ling(weights, MetaBackend(torch.device("meta"))), 512, 512)
     with Allocations() as allocations:
-        for _ in engine.logits([0] * 512):
+        for _ in engine.logits_here([0] * 512):
             pass
     assert allocations.peak < footprint.working_bytes(weights.architecture, 512)
 
@@ -210,10 +222,12 @@ def test_a_decode_step_reads_nothing_back_and_repeats_its_launches_and_addresses
         prefill(engine, prompt_tokens)
         with Trace() as trace:
             engine.model.backend.launches = trace.launches
-            engine.decoder.passes.step()
+            step(engine, sampler)
         engine.model.backend.launches = None
         return trace
 
+    sampler = Sampler(Sampling(), engine.bias, (), 1)
+    step(engine)  # which makes the pass's tables
     early = step_after(10)
     late = step_after(5000)
     assert early.arguments() == late.arguments()
@@ -228,7 +242,7 @@ def test_rotation_adds_no_launch_to_a_decode_step(recipe, cached):
         engine = meta_engine(weights, make_plan(weights, Memory(80 * GB, 128 * GB), 256).caching(cached, 1))
         with Trace() as trace:
             engine.model.backend.launches = trace.launches
-            engine.decoder.passes.step()
+            step(engine)
         return [name for name, *_ in trace.launches]
 
     unrotated = launches(Recipe(INT4, INT8, from_int4=True))

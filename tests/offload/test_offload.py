@@ -7,14 +7,16 @@ import torch
 
 pytest.importorskip("triton")
 
-from ling_edge.engine.engine import Usage
 from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.sequence import Extras, Usage
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.schemes import FP8, INT5, TRELLISES
 from ling_edge.model.state import State
+from ling_edge.offload import footprint
 from ling_edge.offload.plan import Memory, Plan, make_plan
 from ling_edge.runtime.startup import build_engine
 from tests.support.backends import make_backend
+from tests.support.passes import hidden_states
 from tests.support.pinned_memory import PinnedMemory
 from tests.support.sweep import sweep
 
@@ -46,11 +48,10 @@ def backend():
 def logits(engine, passes=PASSES):
     """Returns those of the last two tokens of each pass."""
     model = engine.model
-    state = State(model.architecture, model.backend)
+    state = State.alone(model.architecture, model.backend, 256)
     rows = []
     for tokens in passes:
-        hidden_states = model.forward(model.embed(tokens).to(model.backend.device), state)
-        rows.append(model.logits(hidden_states[-2:]))
+        rows.append(model.logits(hidden_states(model, tokens, state)[-2:]))
     return torch.cat(rows)
 
 
@@ -129,18 +130,23 @@ def test_when_pinning_fails_part_way_the_logits_are_the_same(folder, resident_lo
 def test_a_reply_that_is_cut_off_saves_the_usage_outside_the_model(folder, tmp_path):
     engine = build_engine(folder, backend(), caching(folder, 16, 32), "miniature")
     files_before = set(folder.path.iterdir())
-    reply = engine.generate([5], Sampling(), (), Usage())
+    reply = engine.generate([5], Sampling(), (), Usage(), extras=Extras(lead=1))
     next(reply)
     next(reply)
     reply.close()
+    engine.call(tuple)
     assert len(list((tmp_path / "cache" / "usage").iterdir())) == 2
     assert set(folder.path.iterdir()) == files_before
 
 
 def test_the_mtp_layer_never_pushes_resident_experts_out(folder):
     whole = make_plan(folder, PLENTY, 256)
-    tight = make_plan(folder, PLENTY._replace(gpu=whole.gpu_bytes - 1), 256)
+    further_states = (whole.sequences - footprint.LEAST_SLOTS) * footprint.recurrent_bytes(folder.architecture)
+    snug, tight = (
+        make_plan(folder, PLENTY._replace(gpu=whole.gpu_bytes - further_states - less), 256) for less in (0, 1)
+    )
     assert tight.resident
-    assert whole.gpu_bytes - tight.gpu_bytes > sum(map(folder.size, folder.mtp_tensors()))
+    assert (snug.sequences, snug.mtp_bytes) == (footprint.LEAST_SLOTS, whole.mtp_bytes)
+    assert whole.mtp_bytes > sum(map(folder.size, folder.mtp_tensors()))
     assert build_engine(folder, backend(), whole).model.mtp
     assert not build_engine(folder, backend(), tight).model.mtp

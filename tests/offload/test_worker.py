@@ -11,11 +11,12 @@ import torch
 
 pytest.importorskip("triton")
 
-from ling_edge.engine.engine import Usage
-from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.sampling import Sampler, Sampling
+from ling_edge.engine.sequence import Usage
 from ling_edge.kernels.cuda import cache as cache_kernels
 from ling_edge.kernels.cuda import handoff as handoff_kernels
 from ling_edge.kernels.cuda import matvec
+from ling_edge.model.batch import Rows
 from ling_edge.offload.host import worker
 from ling_edge.offload.host.mailbox import Stalled
 from tests.support.backends import ON_GPU, relative_error
@@ -204,11 +205,11 @@ def test_a_seed_keeps_the_exact_path_and_reuses_nothing_from_a_shared_step():
     engine.model.offload.cpu_share.fixed = 1
     first = reply(engine, max_tokens=2)
     reply(resident, max_tokens=2)
-    assert not torch.equal(engine.state.recurrent_state, resident.state.recurrent_state)
-    resident.prefiller.forget()
+    assert not torch.equal(engine.pool.states[0], resident.pool.states[0])
+    resident.forget()
     for each in (engine, resident):
         reply(each, [5, *first], seed=3, max_tokens=2)
-    assert torch.equal(engine.state.recurrent_state, resident.state.recurrent_state)
+    assert torch.equal(engine.pool.states[0], resident.pool.states[0])
 
 
 @pytest.mark.slow
@@ -222,9 +223,9 @@ def test_the_mtp_layers_experts_come_from_the_cache_and_a_prefill_from_lent_slot
         last = reply(each, range(9), seed=0, max_tokens=1)[-1]
         if each is engine:
             assert each.model.offload.streamers[0]._vacated > 0
-        guesses.append(each.decoder.passes.guess(last, 1))
+        guesses.append(each.decoder.passes.guess(last, Rows(0, 9), Sampler(Sampling(0), each.bias, (), 2), 1, 1))
     assert guesses[0] == guesses[1]
-    assert torch.equal(engine.state.recurrent_state, resident.state.recurrent_state)
+    assert torch.equal(engine.pool.states[0], resident.pool.states[0])
     assert cache.usage[:, KEYS:].any()
     check_cache(engine)
 

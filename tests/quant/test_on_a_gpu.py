@@ -43,12 +43,11 @@ def convert(checkpoint, tmp_path):
 
 
 def pass_layers(folder, backend):
-    state = State(folder.architecture, backend)
-    state.reserve(20)
+    state = State.alone(folder.architecture, backend, 20)
     for layer in range(folder.architecture.layers):
         attention, feed_forward = build_layer(folder, backend, layer)
         x = torch.randn(20, folder.architecture.hidden).to(backend.device)
-        feed_forward(attention(x / 16, state, True))
+        feed_forward(attention(x / 16, state))
 
 
 @pytest.mark.parametrize(

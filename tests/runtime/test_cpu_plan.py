@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ling_edge
-from ling_edge.engine.engine import ContextFull
-from ling_edge.engine.ram import LEAST_TOKENS
+from ling_edge.engine.cache.ram import LEAST_TOKENS
+from ling_edge.engine.sequence import ContextFull
 from ling_edge.runtime.cpu_plan import plan_cpu
 from tests.runtime.stand_ins import weights
 from tests.support.backends import ON_GPU
@@ -22,7 +22,7 @@ GB = 10**9
     ("model", "ram", "context"),
     [
         ("tiny", 16, 131072),
-        ("tiny", 7.5, 65536),
+        ("tiny", 7, 65536),
         ("tiny", 3, 32768),  # the weights alone take more
         ("tiny", 0.5, 2048),
         ("flash", 128, 262144),

@@ -8,6 +8,7 @@ pytest.importorskip("triton")
 from ling_edge.engine.decoder import Decoder
 from ling_edge.engine.passes import Passes
 from ling_edge.kernels.cuda import cache as cache_kernels
+from ling_edge.model.batch import Batch
 from ling_edge.offload.host import stages
 from ling_edge.offload.streamer import Streamer
 from ling_edge.progress import no_progress
@@ -34,6 +35,8 @@ def only(monkeypatch):
             monkeypatch.setattr(self_check.offload_check, "prefill_errors", lambda *_: ())
         if "decode" not in wanted:
             monkeypatch.setattr(self_check, "_decode_loop", lambda engine, between: between() or 0)
+        if "batch" not in wanted:
+            monkeypatch.setattr(self_check, "_batched_graphs", lambda *_: 0)
 
     return keep
 
@@ -54,18 +57,22 @@ def test_right_offloading_passes_and_its_graphs_do_miss(only, monkeypatch, pinni
     only("worker", "prefill", "decode")
     engine = engine_for(pinning)
     (cache,) = engine.model.offload.caches
-    replay = Passes.replay_step
+    score = Passes.score
+    commit = Passes.commit
+    committed = []
     changed = []
 
-    def watched(passes):
+    def watched(*arguments):
         before = cache.slots.clone()
-        replay(passes)
+        scored = score(*arguments)
         changed.append(not torch.equal(cache.slots, before))
+        return scored
 
-    monkeypatch.setattr(Passes, "replay_step", watched)
+    monkeypatch.setattr(Passes, "score", watched)
+    monkeypatch.setattr(Passes, "commit", lambda *given: committed.append(given[2][0].kept) or commit(*given))
     assert not failures(engine)
     assert any(changed)
-    assert engine.decoder.accepted == 1
+    assert committed == [2]
     assert engine.model.offload.cpu_share.possible
 
 
@@ -98,16 +105,31 @@ def test_a_graph_that_fetches_wrongly_is_caught(only):
 
 def test_a_step_that_is_queued_ahead_on_a_stale_token_is_caught(only, monkeypatch):
     only("decode")
-    queue = Decoder._queue_step
-    monkeypatch.setattr(Decoder, "_queue_step", lambda decoder, token: queue(decoder, token.fill_(1)))
+    launch = Decoder._launch
+    monkeypatch.setattr(Decoder, "_launch", lambda *given, tokens_are_set=False: launch(*given))
     assert failures(engine_for("pinned")) == {"decode loop"}
 
 
 def test_a_draft_that_is_not_committed_is_caught(only, monkeypatch):
     only("decode")
     commit = Passes.commit
-    monkeypatch.setattr(Passes, "commit", lambda passes, scored, count: commit(passes, scored, count - 1))
+    monkeypatch.setattr(
+        Passes, "commit", lambda passes, scored, rows: commit(passes, scored, [rows[0]._replace(kept=1)])
+    )
     assert failures(engine_for("pinned")) == {"decode loop"}
+
+
+def test_a_batch_whose_rows_reach_the_wrong_slots_is_caught(only, monkeypatch):
+    only("batch")
+    engine = engine_for("pinned")
+    assert not failures(engine)
+    arrange = Batch.arrange
+
+    def in_one_slot(batch, rows, **options):
+        arrange(batch, [each._replace(slot=0) for each in rows], **options)
+
+    monkeypatch.setattr(Batch, "arrange", in_one_slot)
+    assert failures(engine) == {"batched graphs"}
 
 
 def test_a_borrowed_slot_that_is_not_filled_again_is_caught(only, monkeypatch):

@@ -28,7 +28,6 @@ def test_the_check_passes_again_and_again_with_or_without_recordings(quantized, 
     engine = Engine(kind(folder, make_backend("cpu"), mtp=True))
     for _ in range(2):
         assert all(check.passed for check in check_kernels(engine, folder))
-    assert engine.decoder.accepted == 1
 
 
 @pytest.mark.slow
@@ -44,7 +43,12 @@ def test_the_check_covers_the_scheme_of_every_layer_and_of_the_mtp_layer(quantiz
 
 @pytest.mark.parametrize(
     ("operation", "name"),
-    [("linear", "head, decode"), ("kda", "KDA, decode"), ("attend", "MLA, prefill"), ("feed_forward", "MLP, decode")],
+    [
+        ("linear", "head, decode"),
+        ("kda_step", "KDA, decode"),
+        ("attend", "MLA, prefill"),
+        ("feed_forward", "MLP, decode"),
+    ],
 )
 def test_doctor_names_a_wrong_kernel(quantized, capsys, operation, name):
     checks = list(diagnose(ModelFolder(quantized("miniature")), wrong_in(operation), no_progress))

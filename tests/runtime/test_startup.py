@@ -7,11 +7,12 @@ from itertools import count
 import pytest
 import torch
 
-from ling_edge.engine.engine import Usage
 from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.sequence import Usage
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.schemes import FP8
+from ling_edge.offload import footprint
 from ling_edge.offload.plan import DoesNotFit, Memory, make_plan
 from ling_edge.progress import no_notices, no_progress
 from ling_edge.runtime import startup
@@ -138,7 +139,9 @@ def test_after_a_failed_allocation_the_plan_shrinks_even_if_the_gpu_claims_the_s
 
 def offloading_bytes(folder):
     """A little less GPU memory than all of the experts need."""
-    return replace(make_plan(folder, PLENTY, 256), mtp_bytes=0).gpu_bytes - 300_000
+    plan = make_plan(folder, PLENTY, 256, mtp=False)
+    further_states = (plan.sequences - footprint.LEAST_SLOTS) * footprint.recurrent_bytes(folder.architecture)
+    return plan.gpu_bytes - further_states - 300_000
 
 
 def test_when_pinning_fails_that_is_said_once(folder, monkeypatch):

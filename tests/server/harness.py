@@ -39,10 +39,13 @@ class ScriptedEngine(Engine):
         self.gate.set()
 
     def generate(self, prompt, sampling, stops, usage, progress, extras):
-        self.calls.append((prompt, extras))
         if self.script is None:
-            yield from super().generate(prompt, sampling, stops, usage, progress, extras)
-            return
+            self.calls.append((prompt, extras))
+            return super().generate(prompt, sampling, stops, usage, progress, extras)
+        return self._scripted(prompt, sampling, usage, progress, extras)
+
+    def _scripted(self, prompt, sampling, usage, progress, extras):
+        self.calls.append((prompt, extras))
         if isinstance(self.script, Exception):
             raise self.script
         usage.prompt_tokens = len(prompt)

@@ -14,7 +14,7 @@ from ling_edge.server.monitoring.log_format import logging_to
 from ling_edge.server.monitoring.record import RequestRecord
 from ling_edge.server.monitoring.request_log import log_request
 from ling_edge.server.monitoring.stderr import BackgroundWriter
-from tests.server.harness import PATIENCE, loading, response_on, running, send, user, wait_for
+from tests.server.harness import PATIENCE, loading, running, send, user, wait_for
 
 
 @pytest.fixture
@@ -108,21 +108,17 @@ def test_polls_are_counted_but_not_logged_and_clients_choose_no_label(log):
 
 
 def test_the_queue_and_clients_that_leave_are_seen(model, engine, log):
-    engine.script = [5]
-    engine.gate.clear()
+    engine.scheduler.parallel = 1
+    endless = {"prompt": "a", "max_tokens": -1, "logit_bias": {5: 100}}
     with running(model) as client:
 
         def gauges():
             metrics = scrape(client)
             return [metrics[name,] for name in ("model_ready", "num_requests_running", "num_requests_waiting")]
 
-        with send(client.port, prompt="a"):
-            assert engine.entered.wait(PATIENCE)
-            with send(client.port, prompt="a", stream=True) as waiting, response_on(waiting):
-                assert gauges() == [1, 1, 1]
-        wait_for(lambda: len(log) == 2)
-        assert gauges() == [1, 0, 0]
-        engine.gate.set()
+        with send(client.port, **endless), send(client.port, **endless, stream=True):
+            wait_for(lambda: gauges() == [1, 1, 1])
+        wait_for(lambda: len(log) == 2 and gauges() == [1, 0, 0])
     assert all(" 499 client_left " in line for line in log)
 
 

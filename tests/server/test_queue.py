@@ -25,20 +25,21 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_stops_its_work(model, eng
     engine.script = [5] * 100
     engine.gate.clear()
     with running(model, requests=2) as client:
-        running_one = send(client.port, prompt=prompt, max_tokens=100, stream=stream)
+        first = send(client.port, prompt=prompt, max_tokens=100, stream=stream)
         assert engine.entered.wait(PATIENCE)
-        waiting_one = send(client.port, prompt=prompt, max_tokens=100, stream=True)
-        assert response_on(waiting_one).status == 200
+        second = send(client.port, prompt=prompt, max_tokens=100, stream=True)
+        assert response_on(second).status == 200
         assert status(client) == 429
-        running_one.close()
-        waiting_one.close()
+        wait_for(lambda: engine.steps == 2)
+        first.close()
+        second.close()
         wait_for(lambda: status(client) == 400)
         with send(client.port, prompt="a", max_tokens=1, stream=True) as following:
             response = response_on(following)
             wait_for(lambda: status(client) == 400)  # so both have given up their places
             engine.gate.set()
             assert b'"length"' in response.read()
-    assert engine.steps == 2
+    assert engine.steps == 3
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,6 +1,6 @@
 """A drafter that follows a script instead of the clock."""
 
-from ling_edge.engine.speculation import Draft, Drafter
+from ling_edge.engine.speculation import Draft, Drafter, Match
 
 
 class Scripted(Drafter):
@@ -11,19 +11,22 @@ class Scripted(Drafter):
         self._text = text
         self._turn = 0
 
-    def start(self, tokens):
-        self.following = self._text[len(tokens) :]
+    def observe(self, match, tokens):
+        is_known = tokens.tolist() == self._text[: len(tokens)]
+        return Match(is_known, self._text[len(tokens) :])
 
-    def propose(self, most):
+    def propose(self, match, most, sequences):
+        if not match.length:
+            return Draft()
         self._turn += 1
         size = min((3, 1, 7, 0, 2)[self._turn % 5], most)
         if self._turn % 4 == 3:
             return Draft(size)
-        tokens = self.following[:size]
+        tokens = match.following[:size]
         wrong = self._turn % 7
         if wrong < len(tokens):
             tokens[wrong] += 1
         return Draft(size, tuple(tokens))
 
-    def time(self, draft, seconds):
+    def time(self, draft, sequences, seconds):
         pass

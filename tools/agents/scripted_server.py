@@ -19,8 +19,9 @@ import ling_edge
 from ling_edge.chat.files import END_OF_TURN
 from ling_edge.chat.vocabulary import Vocabulary
 from ling_edge.cli.main import main
-from ling_edge.engine.engine import Engine, Extras, Usage
+from ling_edge.engine.engine import Engine
 from ling_edge.engine.sampling import Guide, Sampling
+from ling_edge.engine.sequence import Extras, Usage
 from ling_edge.progress import Progress
 from tools.agents.task import Step
 

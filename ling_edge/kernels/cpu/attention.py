@@ -1,6 +1,6 @@
-"""MLA over the latent cache, with a running softmax over blocks of positions.
+"""MLA over the latent cache, with a running softmax over its pages.
 
-Split s takes every s-th block, so a token's result depends on nothing but its own position.
+Split s takes every s-th page, so a token's result depends on nothing but its own position, in any pass.
 """
 
 import numpy as np
@@ -21,11 +21,10 @@ from ling_edge.kernels.cpu.codegen.vector import (
     totals,
 )
 from ling_edge.kernels.cpu.operand import inverse_rms
-from ling_edge.kernels.interface import ATTENTION_SCALE, CACHE_WIDTH
+from ling_edge.kernels.interface import ATTENTION_SCALE, CACHE_WIDTH, PAGE
 
 HEAD_LANES = 16  # heads whose softmax weights a vector
-TASK_TOKENS = 4  # that read a block while it is in cache
-_BLOCK = 64
+TASK_TOKENS = 4  # of a prefill, which read a page while it is in cache
 _LANES = ISA.lanes
 _VECTORS = ISA.registers // 8  # four accumulators of that many vectors take half of the registers
 _STRIP = _LANES * _VECTORS
@@ -44,20 +43,39 @@ def _rotate(source: Floats, rotations: Floats, target: Floats) -> None:
         target[2 * pair + 1] = odd * cos + even * sin
 
 
-@kernel("f4[:, :], f4[:], f8, f4[:, :], f4[:, :, :], i4[:]")
+@inline
+def _position(token: int, positions: Ints) -> int:
+    return positions[token] if len(positions) > 1 else positions[0] + token
+
+
+@inline
+def _slot(token: int, slots: Ints) -> int:
+    return slots[token] if len(slots) > 1 else slots[0]
+
+
+@kernel("f4[:, :], f4[:], f8, f4[:, :], f4[:, :, :], i4[:, :], i4[:], i4[:]")
 def append(
-    token: int, compressed: Floats, weight: Floats, epsilon: float, entries: Floats, rotations: Floats, position: Ints
+    token: int,
+    compressed: Floats,
+    weight: Floats,
+    epsilon: float,
+    entries: Floats,
+    rotations: Floats,
+    page_table: Ints,
+    slots: Ints,
+    positions: Ints,
 ) -> None:
-    place = position[0] + token
+    position = _position(token, positions)
+    place = page_table[_slot(token, slots), position // PAGE] * PAGE + position % PAGE
     factor = inverse_rms(compressed[token, :LATENT], epsilon)
     for column in range(0, LATENT, 64):
         store(entries, (place, column), load(compressed, (token, column), 64) * factor * load(weight, column, 64))
-    _rotate(compressed[token, LATENT:], rotations[place], entries[place, LATENT:])
+    _rotate(compressed[token, LATENT:], rotations[position], entries[place, LATENT:])
 
 
 @kernel("f4[:, :], f4[:, :, :], i4[:], f4[:, :], f4[:, :]")
 def split_queries(
-    token: int, query: Floats, rotations: Floats, position: Ints, plain: Floats, absorbed: Floats
+    token: int, query: Floats, rotations: Floats, positions: Ints, plain: Floats, absorbed: Floats
 ) -> None:
     """Copies the queries' plain parts to `plain` [T H, 128], and rotates the rest into `absorbed` [T H, 576]."""
     heads = query.shape[1] // (HEAD + ROPE)
@@ -65,7 +83,7 @@ def split_queries(
         row = token * heads + head
         start = head * (HEAD + ROPE)
         store(plain, (row, 0), load(query, (token, start), HEAD))
-        _rotate(query[token, start + HEAD :], rotations[position[0] + token], absorbed[row, LATENT:])
+        _rotate(query[token, start + HEAD :], rotations[_position(token, positions)], absorbed[row, LATENT:])
 
 
 @inline
@@ -86,7 +104,7 @@ def _score(queries: Floats, heads: int, block: Floats, count: int, scores: Float
 
 @inline
 def _mix(weights: Floats, heads: int, block: Floats, count: int, coming: Floats, out: Floats) -> None:
-    """out = out * weights[_BLOCK] + weights[:count].T @ block[:count], while the block to come is fetched."""
+    """out = out * weights[PAGE] + weights[:count].T @ block[:count], while the block to come is fetched."""
     fetched = 0
     pace = _LINE * _STRIP // 48 if len(coming) else 0  # floats: a block, over the tiles of 16 heads
     for column in range(0, LATENT, _STRIP):
@@ -103,7 +121,7 @@ def _mix(weights: Floats, heads: int, block: Floats, count: int, coming: Floats,
                 fetched += pace
             for offset, sums in enumerate((a, b, c, d)):
                 place = head + offset, column
-                store(out, place, fma(load(out, place, _STRIP), load(weights, (_BLOCK, head + offset), 1), sums))
+                store(out, place, fma(load(out, place, _STRIP), load(weights, (PAGE, head + offset), 1), sums))
 
 
 @inline
@@ -119,32 +137,49 @@ def _weigh(scores: Floats, count: int, softmax: Floats) -> None:
         share = exp((load(scores, (row, 0), HEAD_LANES) - peak) * ATTENTION_SCALE)
         store(scores, (row, 0), share)
         weight = weight + share
-    store(scores, (_BLOCK, 0), keep)
+    store(scores, (PAGE, 0), keep)
     store(softmax, (_PEAK, 0), peak)
     store(softmax, (_WEIGHT, 0), weight)
 
 
-_SCORE_ROWS = _BLOCK + 1
+_SCORE_ROWS = PAGE + 1
 
 
-@kernel("f4[:, :], i8, f4[:, :], i4[:], f4[:, :, :, :], f4[:, :, :, :]")
+@kernel("f4[:, :], i8, i8, f4[:, :], i4[:, :], i4[:], i4[:], i8, f4[:, :, :, :], f4[:, :, :, :]")
 def attend(
-    task: int, absorbed: Floats, heads: int, entries: Floats, position: Ints, partials: Floats, softmax: Floats
+    task: int,
+    absorbed: Floats,
+    heads: int,
+    task_tokens: int,
+    entries: Floats,
+    page_table: Ints,
+    slots: Ints,
+    positions: Ints,
+    skipped: int,
+    partials: Floats,
+    softmax: Floats,
 ) -> None:
-    """Fills in partials [T, splits, H padded, 512] and softmax [T, splits, 2, H padded]."""
+    """Fills in partials [T, splits, H padded, 512] and softmax [T, splits, 2, H padded].
+
+    Its tokens come after `skipped` others of the pass. A task takes `task_tokens` of them, which are one sequence's.
+    """
     splits = partials.shape[1]
     scores = scratch(np.float32, _SCORE_ROWS, HEAD_LANES)
     split = task % splits
-    first_token = task // splits * TASK_TOKENS
-    end_token = min(first_token + TASK_TOKENS, len(partials))
+    first_token = task // splits * task_tokens
+    end_token = min(first_token + task_tokens, len(partials))
+    pages = page_table[_slot(skipped + first_token, slots)]
+    start = _position(skipped + first_token, positions) - first_token  # a token's position, less its row
     scores[:] = 0
-    for first in range(split * _BLOCK, position[0] + end_token, splits * _BLOCK):
-        block = entries[first:]
-        coming = entries[first + splits * _BLOCK : position[0] + end_token]
-        for token in range(max(first_token, first - position[0]), end_token):
-            count = min(_BLOCK, position[0] + token + 1 - first)
+    for first in range(split * PAGE, start + end_token, splits * PAGE):
+        block = entries[pages[first // PAGE] * PAGE :]
+        coming = entries[:0]
+        if first + splits * PAGE < start + end_token:
+            coming = entries[pages[first // PAGE + splits] * PAGE :]
+        for token in range(max(first_token, first - start), end_token):
+            count = min(PAGE, start + token + 1 - first)
             out = partials[token, split]
-            if first == split * _BLOCK:
+            if first == split * PAGE:
                 softmax[token, split, _PEAK] = -1e30
                 softmax[token, split, _WEIGHT] = 0
                 for head in range(len(out)):
@@ -157,11 +192,13 @@ def attend(
                 coming = coming[:0]
 
 
-@kernel("f4[:, :, :, :], f4[:, :, :, :], i4[:], f4[:, :], f4[:, :]")
-def merge(row: int, partials: Floats, softmax: Floats, position: Ints, gates: Floats, mixed: Floats) -> None:
+@kernel("f4[:, :, :, :], f4[:, :, :, :], i4[:], i8, f4[:, :], f4[:, :]")
+def merge(
+    row: int, partials: Floats, softmax: Floats, positions: Ints, skipped: int, gates: Floats, mixed: Floats
+) -> None:
     """Joins the splits and applies the gates [T, H], giving each head's mixture of latents [T H, 512]."""
     token, head = divmod(row, gates.shape[1])
-    splits = min(partials.shape[1], (position[0] + token) // _BLOCK + 1)
+    splits = min(partials.shape[1], _position(skipped + token, positions) // PAGE + 1)
     peak = np.float32(-1e30)
     weight = splat(0, 1)
     for split in range(splits):

@@ -21,7 +21,6 @@ from ling_edge.kernels.cpu.execution.scheduler import THREADS, align_torch_threa
 from ling_edge.kernels.cpu.jobs import Jobs, Stack, expert_stacks, jobs_by_route, jobs_in_turn
 from ling_edge.kernels.interface import (
     CACHE_WIDTH,
-    DECODE_TOKENS,
     LEAST_DRAW_WIDTH,
     ExpertBank,
     KdaState,
@@ -32,10 +31,12 @@ from ling_edge.kernels.interface import (
     Norm,
     Router,
     Routes,
+    Run,
     SamplingBuffers,
 )
 
 _NO_NORM = None, 0.0
+_ATTENDED_TOKENS = 64  # at a time, since each takes a partial result for every thread
 
 
 def _operation[Method: Callable[..., Any]](method: Method) -> Method:
@@ -133,13 +134,13 @@ class CpuBackend:
         return out
 
     @_operation
-    def draw(self, logits: Tensor, buffers: SamplingBuffers, position: Tensor) -> Tensor:
+    def draw(self, logits: Tensor, buffers: SamplingBuffers, index: int) -> Tensor:
         program = self._program
         token = program.empty(1, dtype=torch.int64)
         if buffers.width <= LEAST_DRAW_WIDTH:
-            program.stage(sampling.draw(1, logits, buffers.bias, buffers.settings, buffers.uniforms, position, token))
+            program.stage(sampling.draw(1, logits, buffers.bias, buffers.settings, buffers.uniforms, index, token))
         else:
-            program.call(lambda: token.copy_(reference.draw(logits, buffers, position)))
+            program.call(lambda: token.copy_(reference.draw(logits, buffers, index)))
         return token
 
     @_operation
@@ -199,17 +200,22 @@ class CpuBackend:
         return out
 
     @_operation
-    def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
+    def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState) -> Tensor:
+        runs = self._program.hold(torch.tensor([Run(0, 0, len(projected), True)], dtype=torch.int32))
+        return self.kda_step(projected, weights, KdaState(state.window[None], state.memory[None]), runs)
+
+    @_operation
+    def kda_step(self, projected: Tensor, weights: KdaWeights, pool: KdaState, runs: Tensor) -> Tensor:
         program = self._program
         tokens = len(projected)
-        heads = len(state.memory)
+        heads = pool.memory.shape[1]
         out = program.empty(tokens, heads * HEAD)
         parts = 1
         while heads * parts < THREADS and parts * kda.STRIP < HEAD:
             parts *= 2
         gates = weights.convolution, weights.decay_rate, weights.decay_bias, weights.decay_floor
-        program.stage(kda.recur(heads * parts, projected, *gates, *state, advance, parts, out))
-        slide = kda.slide(heads if advance else 0, projected, state.window)
+        program.stage(kda.recur(heads * parts * len(runs), projected, *gates, *pool, runs, parts, out))
+        slide = kda.slide(heads * len(runs), projected, pool.window, runs)
         program.stage(slide, kda.gate(tokens, projected, *weights.norm, out))
         return out
 
@@ -222,26 +228,32 @@ class CpuBackend:
         tokens = len(query)
         heads = query.shape[1] // (HEAD + ROPE)
         rows = tokens * heads
-        padded = heads + -heads % attention.HEAD_LANES
-        token_blocks = -(-tokens // attention.TASK_TOKENS)
-        splits = THREADS if tokens <= DECODE_TOKENS else -(-4 * THREADS // token_blocks)
         program = self._program
         jobs = jobs_in_turn(self._program, rows, heads)
         plain = program.empty(rows, HEAD)
         absorbed = program.empty(rows + attention.HEAD_LANES, CACHE_WIDTH)[:rows]  # a tile may read past the end
-        split = attention.split_queries(tokens, query, cache.rotations, cache.position, plain, absorbed)
+        split = attention.split_queries(tokens, query, cache.rotations, cache.positions, plain, absorbed)
         program.stage(attention.append(tokens, compressed, *weights.latent_norm, *cache), split)
         program.stage(jobs.multiply(Stack.of(weights.key_up, heads), plain, absorbed))
-        partials = program.empty(tokens, splits, padded, LATENT)
-        softmax = program.empty(tokens, splits, 2, padded)
-        program.stage(
-            attention.attend(token_blocks * splits, absorbed, heads, cache.entries, cache.position, partials, softmax)
-        )
-        mixed = absorbed[:, :LATENT]
+        for first in range(0, tokens, _ATTENDED_TOKENS):
+            end = first + _ATTENDED_TOKENS
+            self._mix(absorbed[first * heads : end * heads], compressed[first:end, CACHE_WIDTH:], cache, first)
         out = program.empty(rows, HEAD)
-        program.stage(attention.merge(rows, partials, softmax, cache.position, compressed[:, CACHE_WIDTH:], mixed))
-        program.stage(jobs.multiply(Stack.of(weights.value_up, heads), mixed, out))
+        program.stage(jobs.multiply(Stack.of(weights.value_up, heads), absorbed[:, :LATENT], out))
         return out.view(tokens, -1)
+
+    def _mix(self, absorbed: Tensor, gates: Tensor, cache: LatentCache, skipped: int) -> None:
+        """Stages the attention of some tokens, which replaces their queries [T H, 576] by mixtures of latents."""
+        program = self._program
+        tokens, heads = gates.shape
+        padded = heads + -heads % attention.HEAD_LANES
+        task_tokens = attention.TASK_TOKENS if len(cache.slots) == 1 else 1
+        tasks = -(-tokens // task_tokens) * THREADS
+        partials = program.empty(tokens, THREADS, padded, LATENT)
+        softmax = program.empty(tokens, THREADS, 2, padded)
+        places = cache.entries, cache.page_table, cache.slots, cache.positions
+        program.stage(attention.attend(tasks, absorbed, heads, task_tokens, *places, skipped, partials, softmax))
+        program.stage(attention.merge(len(absorbed), partials, softmax, cache.positions, skipped, gates, absorbed))
 
     def _linear(self, x: Tensor, parts: list[Matrix], norm: Norm | None, residual: Tensor | None = None) -> Tensor:
         """Stages the products with all `parts`, side by side. The last part's rows come with their padding."""

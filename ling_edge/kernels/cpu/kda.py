@@ -3,7 +3,7 @@
 import numpy as np
 
 from ling_edge.format.architecture import HEAD, TAPS
-from ling_edge.kernels.cpu.codegen.compilation import Floats, kernel, scratch
+from ling_edge.kernels.cpu.codegen.compilation import Floats, Ints, kernel, scratch
 from ling_edge.kernels.cpu.codegen.isa import ISA
 from ling_edge.kernels.cpu.codegen.vector import exp, fma, inline, load, prefetch, sigmoid, splat, store, total
 from ling_edge.kernels.cpu.operand import inverse_rms
@@ -15,6 +15,7 @@ _LANES = 32
 _LINE = 16
 _QUERY, _KEY, _VALUE, _DECAY, _DECAYED_KEY, _BETA = range(0, 6 * HEAD, HEAD)  # where they lie in a token's inputs
 _INPUTS = _BETA + _LINE
+_SLOT, _FIRST, _LENGTH, _ADVANCE = range(4)  # the fields of a `Run`
 
 
 @inline
@@ -88,33 +89,46 @@ def _fetch_inputs(projected: Floats, taps: Floats, decay_bias: Floats, window: F
                 prefetch(window, (row, column))
 
 
-@kernel("f4[:, :], f4[:, :], f4[:], f4[:], f8, f4[:, :], f4[:, :, :], i8, i8, f4[:, :]")
+@kernel("f4[:, :], f4[:, :], f4[:], f4[:], f8, f4[:, :, :], f4[:, :, :, :], i4[:, :], i8, f4[:, :]")
 def recur(
     task: int,
     following: int,
-    projected: Floats,
+    all_projected: Floats,
     taps: Floats,
     decay_rate: Floats,
     decay_bias: Floats,
     decay_floor: float,
-    window: Floats,
-    memory: Floats,
-    advance: int,
+    windows: Floats,
+    memories: Floats,
+    runs: Ints,
     parts: int,
-    out: Floats,
+    all_out: Floats,
 ) -> None:
-    """A task is one of a head's `parts` ranges of value columns. `out` is not yet normalised or gated."""
-    tokens, width = out.shape
-    head = task // parts
+    """A task takes a run through one of a head's `parts` ranges of value columns. The output is not yet gated."""
+    part_number, run = divmod(task, len(runs))
+    tokens = runs[run, _LENGTH]
+    if tokens == 0:
+        return
+    projected = all_projected[runs[run, _FIRST] :]
+    out = all_out[runs[run, _FIRST] :]
+    window = windows[runs[run, _SLOT]]
+    width = out.shape[1]
+    head, own_part = divmod(part_number, parts)
     columns = HEAD // parts
     start = head * HEAD
     inputs = scratch(np.float32, _BLOCK, _INPUTS)
     strip = scratch(np.float32, HEAD, STRIP)
     spare = scratch(np.float32, HEAD, HEAD)
-    source = memory[head]
-    target = memory[head] if advance else spare
-    next_head = following // parts if following >= 0 else head
-    _fetch_inputs(projected, taps, decay_bias, window, next_head * HEAD)
+    source = memories[runs[run, _SLOT], head]
+    target = source if runs[run, _ADVANCE] else spare
+    next_part, next_run = divmod(following if following >= 0 else task, len(runs))
+    if runs[next_run, _LENGTH] == 0:  # the unused runs are skipped
+        next_part += following > task
+        next_run = 0
+    next_head = min(next_part // parts, width // HEAD - 1)
+    next_slot = runs[next_run, _SLOT]
+    coming = memories[next_slot, next_head]
+    _fetch_inputs(all_projected[runs[next_run, _FIRST] :], taps, decay_bias, windows[next_slot], next_head * HEAD)
     for first in range(0, tokens, _BLOCK):
         count = min(_BLOCK, tokens - first)
         for t in range(count):
@@ -134,8 +148,8 @@ def recur(
             store(inputs, (t, _KEY), unit)
             store(inputs, (t, _DECAYED_KEY), unit * load(inputs, (t, _DECAY), HEAD))
             store(inputs, (t, _BETA), sigmoid(load(projected, (first + t, 5 * width + head), 1)))
-        for column in range(task % parts * columns, (task % parts + 1) * columns, STRIP):
-            _recur(source, target, memory[next_head], strip, column, inputs, count, out[first:, start:])
+        for column in range(own_part * columns, (own_part + 1) * columns, STRIP):
+            _recur(source, target, coming, strip, column, inputs, count, out[first:, start:])
         source = target
 
 
@@ -149,9 +163,14 @@ def gate(token: int, projected: Floats, weight: Floats, epsilon: float, out: Flo
             store(out, (token, start + lane), normed * opening)
 
 
-@kernel("f4[:, :], f4[:, :]")
-def slide(head: int, projected: Floats, window: Floats) -> None:
+@kernel("f4[:, :], f4[:, :, :], i4[:, :]")
+def slide(task: int, all_projected: Floats, windows: Floats, runs: Ints) -> None:
     """Moves the convolution's window past the tokens. It goes by head, so that a thread finds its own in its cache."""
+    head, run = divmod(task, len(runs))
+    if not runs[run, _ADVANCE]:
+        return
+    projected = all_projected[runs[run, _FIRST] : runs[run, _FIRST] + runs[run, _LENGTH]]
+    window = windows[runs[run, _SLOT]]
     for row in range(TAPS - 1):
         source = len(projected) + row - (TAPS - 1)
         newer = projected[source] if source >= 0 else window[len(projected) + row]

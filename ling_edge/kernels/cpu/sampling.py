@@ -34,8 +34,8 @@ def best_scores(logits: Floats, bias: Floats, best: Floats, tokens: Ints) -> boo
     return best[0] > -np.inf
 
 
-@kernel("f4[:], f4[:], f8[:], f8[:], i4[:], i8[:]")
-def draw(_: int, logits: Floats, bias: Floats, settings: Floats, uniforms: Floats, position: Ints, out: Ints) -> None:
+@kernel("f4[:], f4[:], f8[:], f8[:], i8, i8[:]")
+def draw(_: int, logits: Floats, bias: Floats, settings: Floats, uniforms: Floats, index: int, out: Ints) -> None:
     """Draws with a top-k of up to LEAST_DRAW_WIDTH. The token is -1 if the scores are not finite."""
     temperature = settings[0]
     top_p = settings[1]
@@ -53,6 +53,6 @@ def draw(_: int, logits: Floats, bias: Floats, settings: Floats, uniforms: Float
     kept = drawn = 0
     while kept < count - 1 and best[kept] < top_p * running:
         kept += 1
-    while drawn < kept and best[drawn] <= uniforms[position[0]] * best[kept]:
+    while drawn < kept and best[drawn] <= uniforms[index] * best[kept]:
         drawn += 1
     out[0] = tokens[drawn]

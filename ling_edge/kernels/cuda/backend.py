@@ -38,7 +38,7 @@ class CudaBackend(Launcher):
     cache_dtype = torch.float16
     prefill_chunk = 4096
 
-    def defer(self, work: Callable[[], Tensor], /) -> Tensor:
+    def defer[Result](self, work: Callable[[], Result], /) -> Result:
         return work()
 
     def enqueue(self, work: Callable[[], object]) -> None:
@@ -51,9 +51,9 @@ class CudaBackend(Launcher):
         self.launch(embed, grid, table, tokens, out, HIDDEN=hidden, BLOCK=WIDTH_STEP, num_warps=1)
         return out
 
-    def draw(self, logits: Tensor, buffers: SamplingBuffers, position: Tensor) -> Tensor:
+    def draw(self, logits: Tensor, buffers: SamplingBuffers, index: int) -> Tensor:
         if buffers.width != LEAST_DRAW_WIDTH:
-            return reference.draw(logits, buffers, position)
+            return reference.draw(logits, buffers, index)
         blocks = cdiv(len(logits), self.tuning.shortlist["BLOCK"])
         keys = self.empty(blocks * buffers.width, dtype=torch.int64)
         token = self.empty(1, dtype=torch.int64)
@@ -73,7 +73,7 @@ class CudaBackend(Launcher):
             keys,
             buffers.settings,
             buffers.uniforms,
-            position,
+            index,
             token,
             COUNT=len(keys),
             PADDED=next_power_of_2(len(keys)),
@@ -151,23 +151,17 @@ class CudaBackend(Launcher):
             return products.decode_feed_forward(self, x, norm, mlp, routes)
         return products.prefill_feed_forward(self, x, norm, mlp, routes)
 
-    def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
-        if len(projected) <= DECODE_TOKENS:
-            return self._recurrent_kda(projected, weights, state, advance)
-        return self._chunked_kda(projected, weights, state, advance)
-
-    def _recurrent_kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
-        tokens = len(projected)
-        heads = len(state.memory)
-        out = self.empty(tokens, heads * HEAD)
+    def kda_step(self, projected: Tensor, weights: KdaWeights, pool: KdaState, runs: Tensor) -> Tensor:
+        heads = pool.memory.shape[1]
+        out = self.empty(len(projected), heads * HEAD)
         scratch = self.empty(heads, DECODE_TOKENS, kda.STEP_INPUTS.value, HEAD)
         self.launch(
             kda.step,
-            (heads,),
+            (heads, len(runs)),
             projected,
             projected.stride(0),
-            tokens,
-            state.window,
+            runs,
+            pool.window,
             weights.convolution,
             weights.decay_rate,
             weights.decay_bias,
@@ -175,15 +169,16 @@ class CudaBackend(Launcher):
             weights.norm.weight,
             weights.norm.epsilon,
             scratch,
-            state.memory,
-            int(advance),
+            pool.memory,
+            pool.window.stride(0),
+            pool.memory.stride(0),
             out,
             WIDTH=heads * HEAD,
             **self.tuning.kda_step,
         )
         return out
 
-    def _chunked_kda(self, projected: Tensor, weights: KdaWeights, state: KdaState, advance: bool) -> Tensor:
+    def kda(self, projected: Tensor, weights: KdaWeights, state: KdaState) -> Tensor:
         tokens = len(projected)
         heads = len(state.memory)
         width = heads * HEAD
@@ -218,7 +213,6 @@ class CudaBackend(Launcher):
             decays,
             tokens,
             state.memory,
-            int(advance),
             out,
             WIDTH=width,
             **self.tuning.kda_scan,
@@ -232,7 +226,6 @@ class CudaBackend(Launcher):
             state.window,
             weights.norm.weight,
             weights.norm.epsilon,
-            int(advance),
             out,
             WIDTH=width,
         )
@@ -244,17 +237,19 @@ class CudaBackend(Launcher):
             (len(compressed),),
             compressed,
             compressed.stride(0),
+            len(compressed) // len(cache.slots),
             weights.latent_norm.weight,
             weights.latent_norm.epsilon,
-            cache.entries,
-            cache.rotations,
-            cache.position,
+            *cache,
+            cache.page_table.stride(0),
         )
 
     def attend(self, query: Tensor, compressed: Tensor, weights: MlaWeights, cache: LatentCache) -> Tensor:
         tokens = len(query)
         heads = query.shape[1] // (HEAD + ROPE)
         rows = tokens * heads
+        sequences = len(cache.slots)
+        count = tokens // sequences
         settings = self.tuning.decode_attention if tokens <= DECODE_TOKENS else self.tuning.prefill_attention
         splits = settings["SPLITS"]
         self.append(compressed, weights, cache)
@@ -264,14 +259,13 @@ class CudaBackend(Launcher):
         log_weights = self.empty(rows, splits)
         self.launch(
             attention.attend,
-            (cdiv(rows, settings["ROWS"]), splits),
+            (cdiv(count * heads, settings["ROWS"]), splits, sequences),
             query,
             query.stride(0),
             absorbed,
-            tokens,
-            cache.entries,
-            cache.rotations,
-            cache.position,
+            count,
+            *cache,
+            cache.page_table.stride(0),
             partials,
             log_weights,
             HEADS=heads,
@@ -284,7 +278,8 @@ class CudaBackend(Launcher):
             (rows, LATENT // columns),
             partials,
             log_weights,
-            cache.position,
+            cache.positions,
+            count,
             compressed,
             compressed.stride(0),
             mixed,

@@ -85,11 +85,11 @@ def _slide_window(
     tl.store(window + row * (3 * WIDTH) + column, past, (part < 3) & (row < TAPS - 1))
 
 
-@triton.jit(do_not_specialize=["count", "advance"])
+@triton.jit
 def step(
     projected: tl.tensor,
     stride: int,
-    count: int,
+    runs: tl.tensor,
     window: tl.tensor,
     taps: tl.tensor,
     decay_rate: tl.tensor,
@@ -99,13 +99,25 @@ def step(
     epsilon: float,
     scratch: tl.tensor,
     memory: tl.tensor,
-    advance: int,
+    window_stride: int,
+    memory_stride: int,
     out: tl.tensor,
     WIDTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Runs the recurrence over a decode step's tokens, with one block for each head."""
+    """Runs the recurrence over a decode step's tokens, with one block for each head and `Run`."""
     head = tl.program_id(0)
+    run = runs + 4 * tl.program_id(1)  # the host has written it, so it may be read before the inputs
+    first = tl.load(run + 1)
+    count = tl.load(run + 2)
+    advance = tl.load(run + 3)
+    if count == 0:
+        await_inputs(OVERLAP)
+        return
+    window += tl.load(run) * window_stride
+    memory += tl.load(run) * memory_stride
+    projected += first * stride
+    out += first * WIDTH
     lane = tl.arange(0, HEAD)
     row = tl.arange(0, DECODE_TOKENS)[:, None]
     column = head * HEAD + lane
@@ -123,7 +135,7 @@ def step(
         projected, stride, window, taps, rate, decay_bias, decay_floor, tokens, head, column[None, :], WIDTH
     )
     # Through this block's own scratch: left in registers, they would be recomputed by every thread that needs them.
-    scratch += head * (DECODE_TOKENS * STEP_INPUTS * HEAD) + lane
+    scratch += (head * DECODE_TOKENS + first) * (STEP_INPUTS * HEAD) + lane
     slots = scratch[None, :] + row * (STEP_INPUTS * HEAD)
     tl.store(slots, queries, row < count)
     tl.store(slots + HEAD, keys, row < count)
@@ -213,14 +225,13 @@ def factor_chunks(
     tl.store(decays + place * HEAD + lane, tl.exp(whole))
 
 
-@triton.jit(do_not_specialize=["count", "advance"])
+@triton.jit(do_not_specialize=["count"])
 def scan_chunks(
     factors: tl.tensor,
     mixing: tl.tensor,
     decays: tl.tensor,
     count: int,
     memory: tl.tensor,
-    advance: int,
     reads: tl.tensor,
     WIDTH: tl.constexpr,
     STRIP: tl.constexpr,
@@ -246,11 +257,10 @@ def scan_chunks(
         tl.store(reads + position * WIDTH + head * HEAD + strip, read, position < count)
         keys = tl.load(block + 2 * CHUNK * HEAD + token[:, None] * HEAD + lane[None, :])
         state = tl.dot(update, keys, state * tl.load(decays + place * HEAD + lane)[None, :])
-    if advance != 0:
-        tl.store(cells, state)
+    tl.store(cells, state)
 
 
-@triton.jit(do_not_specialize=["count", "advance"])
+@triton.jit(do_not_specialize=["count"])
 def finish_chunks(
     projected: tl.tensor,
     stride: int,
@@ -258,7 +268,6 @@ def finish_chunks(
     window: tl.tensor,
     norm: tl.tensor,
     epsilon: float,
-    advance: int,
     reads: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -271,5 +280,5 @@ def finish_chunks(
     read = tl.load(reads + token * WIDTH + column, token < count, 0)
     gate = tl.load(projected + token * stride + 4 * WIDTH + column, token < count, 0)
     tl.store(reads + token * WIDTH + column, _gated(read, gate, tl.load(norm + lane), epsilon), token < count)
-    if (advance != 0) & (chunk == 0):
+    if chunk == 0:
         _slide_window(projected, stride, window, count, head, WIDTH)

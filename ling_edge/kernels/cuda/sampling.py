@@ -46,12 +46,12 @@ def shortlist(
     tl.store(keys + tl.program_id(0) * WIDTH + tl.arange(0, WIDTH), best)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["index"])
 def draw(
     keys: tl.tensor,
     settings: tl.tensor,
     uniforms: tl.tensor,
-    position: tl.tensor,
+    index: int,
     token: tl.tensor,
     COUNT: tl.constexpr,
     PADDED: tl.constexpr,
@@ -67,7 +67,7 @@ def draw(
     first = tl.max(scores)
     weights = tl.where(ranks < tl.load(settings + 2), tl.exp((scores - first) / tl.load(settings)), 0)
     weights = tl.where(tl.cumsum(weights, 0) - weights < tl.load(settings + 1) * tl.sum(weights), weights, 0)
-    passed = tl.cumsum(weights, 0) <= tl.load(uniforms + tl.load(position)) * tl.sum(weights)
+    passed = tl.cumsum(weights, 0) <= tl.load(uniforms + index) * tl.sum(weights)
     place = tl.minimum(tl.sum(passed.to(tl.int32)), tl.sum((weights > 0).to(tl.int32)) - 1)
     drawn = tl.sum(tl.where(ranks == place, 0x7FFFFFFF - (best & 0x7FFFFFFF), 0))
     tl.store(token, tl.where(tl.abs(first) < float("inf"), drawn, -1))

@@ -20,7 +20,7 @@ from ling_edge.server.monitoring.record import RequestRecord
 from ling_edge.server.service import Service
 
 if TYPE_CHECKING:
-    from ling_edge.engine.engine import Usage
+    from ling_edge.engine.sequence import Usage
 
 _PREFIX = "ling_edge"
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000)
@@ -35,10 +35,9 @@ class Metrics:
         disable_created_metrics()  # which Prometheus would keep as series of their own
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        queue = service.queue
         self._gauge("model_ready", "1 while the model can answer").set_function(lambda: service.is_healthy)
-        self._gauge("num_requests_running", "Requests that the model has taken up").set_function(queue.running)
-        self._gauge("num_requests_waiting", "Requests that are being checked or waiting").set_function(queue.waiting)
+        self._gauge("num_requests_running", "Replies that are being generated").set_function(service.running)
+        self._gauge("num_requests_waiting", "Replies that wait for their turn").set_function(service.waiting)
         self._requests = self._counter("http_requests", "Requests that have ended", "method", "handler", "status")
         self._prompt = self._counter("prompt_tokens", "Tokens of prompts, reused ones included")
         self._cached = self._counter("prompt_tokens_cached", "Tokens of prompts that were reused")

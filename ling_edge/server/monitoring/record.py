@@ -8,7 +8,7 @@ from starlette.types import Scope
 from ling_edge.server.refusal import Refusal
 
 if TYPE_CHECKING:
-    from ling_edge.engine.engine import Usage
+    from ling_edge.engine.sequence import Usage
 
 
 @dataclass

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from ling_edge.server.monitoring.record import RequestRecord
 
 if TYPE_CHECKING:
-    from ling_edge.engine.engine import Usage
+    from ling_edge.engine.sequence import Usage
 
 _log = logging.getLogger(__name__)
 

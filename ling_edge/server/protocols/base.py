@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from ling_edge.chat.model import Hooks, Model, Prompt, ReplyStream
 from ling_edge.chat.reply import Reply
-from ling_edge.engine.engine import Usage
+from ling_edge.engine.sequence import Usage
 from ling_edge.server.defaults import RequestDefaults
 from ling_edge.server.protocols.requests.base import Request
 from ling_edge.server.protocols.requests.tolerance import Json
@@ -34,7 +34,7 @@ class Adapter(ABC):
         self.streams: bool = self.request.stream
         self._model = model
         self._name = name
-        self._hooks = Hooks(check)
+        self._hooks = Hooks(check, eager=True)
         self._defaults = defaults or RequestDefaults()
         self._id = new_id()
         self._replies: list[Reply] = []  # one for each choice that has started

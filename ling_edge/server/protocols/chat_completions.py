@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ling_edge.chat.reply import ReplyStream
 from ling_edge.server.protocols.blocks import Block, Blocks, Step
 from ling_edge.server.protocols.choices import ChoicesAdapter, numbered
 from ling_edge.server.protocols.logprobs import Logprobs
@@ -39,12 +40,13 @@ class ChatCompletions(ChoicesAdapter):
         if request.logprobs or request.top_logprobs:
             scores = Logprobs(self._model, request.top_logprobs)
             hooks = hooks._replace(on_logits=scores.on_logits)
-        stream = self._start(self._prompt, number, hooks)
+        return self._pieces(self._start(self._prompt, number, hooks), scores)
 
+    def _pieces(self, stream: ReplyStream, scores: Logprobs | None) -> Iterator[Json]:
         def piece(delta: Json) -> Json:
             return {"delta": delta, "logprobs": scores.take_for_chat("content" in delta) if scores else None}
 
-        blocks = Blocks(request.toolbox)
+        blocks = Blocks(self.request.toolbox)
         whole_calls = 0
         for step in blocks.steps(stream.events()):
             if delta := self._delta(step, whole_calls):

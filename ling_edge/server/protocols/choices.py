@@ -5,13 +5,15 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from ling_edge.engine.engine import Usage
+from ling_edge.chat.batching import started_ahead
+from ling_edge.engine.sequence import Usage
 from ling_edge.server.protocols.base import Adapter, compact, data_event
 from ling_edge.server.protocols.errors import openai_error
 from ling_edge.server.protocols.requests.base import ChoicesRequest
 from ling_edge.server.protocols.requests.tolerance import Json
 from ling_edge.server.refusal import Refusal
 
+_WINDOW = 16  # choices of one request that run or wait at a time, so that other requests get in between
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -26,7 +28,10 @@ class ChoicesAdapter(Adapter):
 
     @abstractmethod
     def _choices(self) -> Iterator[Iterator[Json]]:
-        """Yields the pieces of each choice. One choice is run to its end before the next is asked for."""
+        """Starts each choice, and yields its pieces. Those of one choice are all taken before the next one's."""
+
+    def _numbered_choices(self) -> Iterator[tuple[int, Iterator[Json]]]:
+        return enumerate(started_ahead(self._choices(), _WINDOW))
 
     def _prepare(self) -> None:
         self._heading = {"id": f"{self.id_prefix}-{self._id}", "created": int(time.time()), "model": self._name}
@@ -52,14 +57,14 @@ class ChoicesAdapter(Adapter):
         return data_event(self._heading | {"object": self.chunk_object} | fields)
 
     def _events(self) -> Iterator[bytes]:
-        for index, pieces in enumerate(self._choices()):
+        for index, pieces in self._numbered_choices():
             for piece in pieces:
                 timings = {"timings": self._timings()} if "finish_reason" in piece else {}
                 yield self._chunk(choices=[numbered(index, piece)], **timings)
 
     def _whole(self) -> Iterator[bytes]:
         yield compact(self._heading | {"object": self.whole_object}).removesuffix(b"}") + b',"choices":['
-        for index, pieces in enumerate(self._choices()):
+        for index, pieces in self._numbered_choices():
             separator = b"," if index else b""
             yield separator + compact(numbered(index, self._whole_choice(list(pieces))))
         yield b"]," + compact({"usage": self._usage(), "timings": self._timings()}).removeprefix(b"{")

@@ -8,6 +8,7 @@ from pydantic import Field, StrictInt
 
 from ling_edge.chat.events import Text
 from ling_edge.chat.model import Prompt
+from ling_edge.chat.reply import ReplyStream
 from ling_edge.engine.sampling import Options
 from ling_edge.errors import LingEdgeError
 from ling_edge.server.protocols.choices import ChoicesAdapter
@@ -85,13 +86,19 @@ class Completions(ChoicesAdapter):
 
     def _choice(self, given: str | list[int], prompt: Prompt, number: int, echo: Json) -> Iterator[Json]:
         request = self.request
-        makes_echo = request.echo and not echo
+        makes_echo = request.echo and number == 0
         scores = None
         hooks = self._hooks
         if request.logprobs is not None:
             scores = Logprobs(self._model, request.logprobs)
             hooks = hooks._replace(on_logits=scores.on_logits, prompt_logits=makes_echo)
-        stream = self._start(prompt, number, hooks)
+        return self._pieces(given, prompt, self._start(prompt, number, hooks), scores, echo)
+
+    def _pieces(
+        self, given: str | list[int], prompt: Prompt, stream: ReplyStream, scores: Logprobs | None, echo: Json
+    ) -> Iterator[Json]:
+        request = self.request
+        makes_echo = request.echo and not echo
         usage = stream.reply.usage
 
         def piece(text: str, most_tokens: int | None = None) -> Json:

@@ -1,6 +1,7 @@
 """Reports the model's own log-probabilities, before temperature, penalties and grammars."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -38,11 +39,13 @@ class Logprobs:
         """Moves the text offset past tokens that were scored elsewhere."""
         self._offset += sum(map(self._characters, tokens))
 
-    def on_logits(self, logits: Tensor, tokens: Sequence[int]) -> None:
-        scores = (logits + self._model.engine.sampler.bias).log_softmax(1).nan_to_num(_LEAST, neginf=_LEAST)
+    def on_logits(self, logits: Tensor, tokens: Sequence[int]) -> Callable[[], None]:
+        """The engine may be some tokens ahead, so the scores are added only by the function that this returns."""
+        scores = (logits + self._model.engine.bias).log_softmax(1).nan_to_num(_LEAST, neginf=_LEAST)
         own = scores[range(len(tokens)), list(tokens)].tolist()
         best = scores.topk(self._count)
-        self._waiting += map(_Scored, tokens, own, best.indices.tolist(), best.values.tolist())
+        scored = map(_Scored, tokens, own, best.indices.tolist(), best.values.tolist())
+        return partial(self._waiting.extend, scored)
 
     def take_for_chat(self, answering: bool) -> dict[str, Any]:
         """Takes the waiting scores in the form of a chat. Those of reasoning, calls and markers are dropped."""

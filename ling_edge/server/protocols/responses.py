@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ling_edge.engine.engine import ContextFull
+from ling_edge.engine.sequence import ContextFull
 from ling_edge.server.protocols.base import Adapter, compact, named_event
 from ling_edge.server.protocols.blocks import Blocks, Step
 from ling_edge.server.protocols.requests.responses import ResponsesRequest

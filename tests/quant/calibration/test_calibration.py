@@ -84,7 +84,10 @@ def test_calibration_sees_what_the_finished_model_computes(quantized, backend):
         layer.feed_forward(hidden_states)
     model = Ling(ModelFolder(quantized("miniature")), backend)
     trace = trace_model(Engine(model), sequences, "", no_progress)
-    whole = [model.forward(model.embed(s).to(backend.device), State(model.architecture, backend)) for s in sequences]
+    whole = [
+        model.forward(model.embed(s).to(backend.device), State.alone(model.architecture, backend, len(s)))
+        for s in sequences
+    ]
     assert relative_error(hidden_states.x, torch.cat(whole)) < 1e-3
     assert counts == [routes.flatten().bincount(minlength=16).tolist() for routes in trace.routes[1:]]
 

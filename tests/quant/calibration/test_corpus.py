@@ -189,8 +189,6 @@ def test_a_pipe_is_read_once():
         (b'{"messages": [1]}', "not a list of messages"),
         (b'{"conversations": [{"from": "narrator", "value": "Hi"}]}', "role 'narrator'"),
         (b'[{"role": "user", "content": [{"type": "image_url"}]}]', "no images"),
-        (b'[{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}]', "must be a JSON object"),
-        (b'[{"role": "assistant", "tool_calls": [{"arguments": {}}]}]', "function's name"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -80,7 +80,10 @@ def test_a_model_is_traced_in_the_chunks_of_its_plan(quantized, backend):
     backend = make_backend(backend, wide_blocks=True)
     model = Ling(ModelFolder(quantized("miniature")), backend)
     sequences = [list(range(40, 65)), list(range(12))]
-    whole = [model.forward(model.embed(s).to(backend.device), State(model.architecture, backend)) for s in sequences]
+    whole = [
+        model.forward(model.embed(s).to(backend.device), State.alone(model.architecture, backend, len(s)))
+        for s in sequences
+    ]
     linear = backend.linear
     rows = set()
     backend.linear = lambda x, *more, **options: rows.add(len(x)) or linear(x, *more, **options)

@@ -40,7 +40,7 @@ def test_echo_and_logprobs_as_an_evaluation_harness_reads_them(client, model, ma
     prompts = [model.encode("The capital of 龘 is " * 90), model.encode("<role>HUMAN</role>Hello"), [5]]
     settings = dict(model="any", prompt=prompts, echo=True, logprobs=2, max_tokens=max_tokens, temperature=0)
     for prompt, choice in zip(prompts, client.completions.create(**settings).choices, strict=True):
-        expected = (model.logits(prompt) + model.engine.sampler.bias.cpu()).log_softmax(1)
+        expected = (model.logits(prompt) + model.engine.bias.cpu()).log_softmax(1)
         scored = choice.logprobs
         assert len(scored.tokens) == len(prompt) + max_tokens
         assert scored.token_logprobs[0] is None

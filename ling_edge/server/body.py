@@ -7,7 +7,7 @@ from contextlib import suppress
 from starlette.requests import ClientDisconnect, Request
 
 from ling_edge.server.queue import Job, Queue
-from ling_edge.server.refusal import Refusal
+from ling_edge.server.refusal import ClientLeft, Refusal
 
 _TEXT_BYTES = 1 << 20
 _TEXT_BYTES_PER_TOKEN = 16
@@ -49,7 +49,9 @@ class BodyReader:
                     self._queue.receive(job, chunk)
                     if len(job.body) > limit:
                         raise self._too_large()
-        except (TimeoutError, ClientDisconnect):
+        except ClientDisconnect:
+            raise ClientLeft from None
+        except TimeoutError:
             raise Refusal(408, f"The request did not arrive whole within {seconds:g} s.") from None
         if len(job.body) > self._text_limit:
             job.body[:] = _ATTACHMENT.sub(rb'\1AAAA"', job.body)

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from ling_edge.server.error_response import ErrorResponse
 from ling_edge.server.monitoring.record import record_of
 from ling_edge.server.queue import Job
-from ling_edge.server.refusal import Refusal
+from ling_edge.server.refusal import ClientLeft
 from ling_edge.server.routes import Route
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Exchange(Response):
         job.changed.set()
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        job.drop(Refusal(499, "The client has left.", "client_left"))
+        job.drop(ClientLeft())
 
     async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         await job.wait_until(lambda: self._adapter)

@@ -12,3 +12,10 @@ class Refusal(Exception):
     @property
     def headers(self) -> dict[str, str]:
         return {"Retry-After": "2"} if self.status == 429 else {}
+
+
+class ClientLeft(Refusal):
+    """Nobody receives this refusal, so it shows only in the log and the metrics."""
+
+    def __init__(self) -> None:
+        super().__init__(499, "The client has left.", "client_left")

@@ -72,6 +72,12 @@ def test_no_text_or_key_reaches_the_log_even_through_an_error(model, engine, log
     assert private not in text and "the-key" not in text
 
 
+def test_a_client_that_leaves_in_the_middle_of_its_body_shows_as_having_left(client, log):
+    send(client.port, missing_bytes=1, prompt="a").close()
+    wait_for(lambda: log)
+    assert " 499 client_left " in log[0]
+
+
 def test_an_ignored_field_is_shown_once_and_cannot_forge_a_line(model, engine, log):
     engine.script = [5]
     with running(model) as client:

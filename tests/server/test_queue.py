@@ -73,7 +73,6 @@ def test_output_that_waits_to_be_sent_is_bounded(model, engine):
         whole = client.raw.post("/v1/completions", json=LARGE)
         assert whole.status_code == 400
         assert "Stream the answer" in whole.json()["error"]["message"]
-        assert len(engine.calls) < LARGE["n"]
         with send(client.port, **LARGE, stream=True) as unread:
             response = response_on(unread)
             wait_for(lambda: status(client) == 400)

@@ -1,4 +1,4 @@
-"""Checks requests beside the running one, and hands those that pass to the worker."""
+"""Checks requests while others run, and hands those that pass to the worker."""
 
 import asyncio
 from contextlib import nullcontext

@@ -27,7 +27,7 @@ class Adapter(ABC):
     needs_model = True  # otherwise the output is ready at once, and need not wait in the queue
 
     def __init__(
-        self, model: Model, name: str, body: bytes, check: Callable[[], object], defaults: RequestDefaults | None = None
+        self, model: Model, name: str, body: bytes, check: Callable[[], object], defaults: RequestDefaults
     ) -> None:
         """`check` is called as the model runs, and raises to stop it."""
         self.request = self.request_class.from_body(body)
@@ -35,7 +35,7 @@ class Adapter(ABC):
         self._model = model
         self._name = name
         self._hooks = Hooks(check, eager=True)
-        self._defaults = defaults or RequestDefaults()
+        self._defaults = defaults
         self._id = new_id()
         self._replies: list[Reply] = []  # one for each choice that has started
         self._sampling = model.checked_sampling(self.request.options(self._defaults.sampling))

@@ -1,6 +1,6 @@
 """The requests that the server has open, their places in the queue, and their output that has not been sent yet.
 
-All of this belongs to the event loop. The worker's thread uses only the methods that say so.
+All of this belongs to the event loop. The worker's threads use only the methods that say so.
 """
 
 import asyncio

@@ -106,7 +106,7 @@ class Responses(Adapter):
 
 
 class EventSequence:
-    """This numbers a stream's events, which come from both the model's thread and the event loop.
+    """This numbers a stream's events, which come from both the job's thread and the event loop.
 
     Output reaches the loop a moment after it is numbered, and a keep-alive that was numbered in that moment would
     overtake it. So a keep-alive is an event only if all output had been handed over by the time of the one before.

@@ -1,6 +1,5 @@
 """The CUDA backend with its scratch memory poisoned, and under the interpreter its blocks run in reverse on demand."""
 
-from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -10,11 +9,11 @@ from triton.runtime.interpreter import interpreter_builder
 
 from ling_edge.kernels.cuda.backend import CudaBackend
 from ling_edge.kernels.cuda.launching.tuning import Tuning
+from tests.support import quick_interpreter
 from tests.support.backends import ON_GPU
 
-# Two thirds of the interpreter's time go to overflow checks whose results it drops, and to patching the language anew
-# at every call of a device function. `launch` spares it the second.
-interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+if not ON_GPU:
+    quick_interpreter.install()
 
 
 def wide_tuning():
@@ -53,6 +52,7 @@ class HostileBackend(CudaBackend):
         patched = set()
 
         def once_a_module(function):
+            """The interpreter would patch the language anew at every call of a device function."""
             if function.__module__ not in patched:
                 patched.add(function.__module__)
                 return patch_language(function)

@@ -109,7 +109,7 @@ class Decoder:
         best: tuple[Sequence | None, Draft] = None, Draft()
         spare_rows = DECODE_TOKENS - len(batch)
         if self.drafter and spare_rows:
-            for sequence in batch:
+            for sequence in (each for each in batch if not each.extras.stepped):
                 most = min(spare_rows, sequence.limit - sequence.generated - 1)
                 draft = self.drafter.propose(sequence.match, most, len(batch))
                 if draft.size and (best[0] is None or draft.gain > best[1].gain):
@@ -195,7 +195,7 @@ class Decoder:
             sequence.append(token)
             if not sequence.finish:
                 sequence.sampler.accept(token)
-                if self.drafter:
+                if self.drafter and not sequence.extras.stepped:
                     sequence.match = self.drafter.observe(sequence.match, sequence.tokens)
         except Exception as error:
             sequence.error = error

@@ -23,6 +23,7 @@ from ling_edge.engine.prefill import Prefiller
 from ling_edge.engine.sampling import Sampler, Sampling
 from ling_edge.engine.scheduler import Scheduler
 from ling_edge.engine.sequence import ContextFull, Drawn, Ended, Extras, Reading, Sequence, Usage
+from ling_edge.engine.stepper import Stepper
 from ling_edge.engine.thread import engine_thread
 from ling_edge.errors import LingEdgeError
 from ling_edge.kernels.interface import DECODE_TOKENS, LOGIT_ROWS, streams
@@ -131,13 +132,21 @@ class Engine:
                     sequence.taken += 1
                     if sequence.generated - sequence.taken + 1 >= sequence.extras.lead:  # it may have paused
                         self._thread.post(self._loop.wake)
-                    if update.finish != "stop":
+                    if update.finish == "stop":
+                        usage.stop_token = update.token
+                    else:
                         usage.new_tokens += 1
                         yield update.token
                 else:
                     update()
         finally:
             self._thread.post(partial(self._loop.cancel, sequence))
+
+    def stepper(self, prompts: Iterable[Iterable[int]], max_tokens: int) -> Stepper:
+        """Starts a batch of generations whose tokens the caller chooses."""
+        checked = [np.array(self.checked(prompt, room=1), np.int32) for prompt in prompts]
+        limits = [min(max_tokens, self.context - len(prompt)) for prompt in checked]
+        return Stepper(self._loop, checked, limits, self.architecture.vocabulary)
 
     def call[Result](self, work: Callable[[], Result]) -> Result:
         """Runs a function on the engine's thread, between two steps."""
@@ -175,27 +184,30 @@ class Engine:
             passes.guess(0, rows, sampler, 0, 1)
         passes.draw([Draw(passes.score([rows]).scores, sampler, 0)])
 
-    def logits(self, tokens: Iterable[int]) -> Iterator[Tensor]:
+    def logits(self, tokens: Iterable[int], skipped: int = 0) -> Iterator[Tensor]:
         """Returns the scores after each token of a fresh sequence, `LOGIT_ROWS` rows at a time, on the host.
 
+        It leaves out the first `skipped` rows, and its first piece may then be shorter.
         It refuses an input whose scores would not all fit in RAM at once.
         """
         ids = self.checked(tokens, room=0)
         per_token = 4 * self.architecture.vocabulary
+        spared = skipped * per_token
         free = host_memory.available_ram()
         if self._ram:
             per_token += token_bytes(self.architecture, mtp=False)
             free = self._ram.spare_bytes(0)
-        most = max(free // per_token, DECODE_TOKENS)
+        most = max((free + spared) // per_token, DECODE_TOKENS)
         if len(ids) > most:
             raise ContextFull(
-                f"The logits of {len(ids):,} tokens need {decimal(len(ids) * per_token)} of RAM, and "
+                f"The logits of {len(ids):,} tokens need {decimal(len(ids) * per_token - spared)} of RAM, and "
                 f"{decimal(free)} is free for them. Give at most {most:,} tokens, or close other programs."
             )
-        pieces = self.logits_here(ids)
-        return (self.call(lambda: next(pieces).cpu()) for _ in range(0, len(ids), LOGIT_ROWS))
+        pieces = self.logits_here(ids, skipped)
+        starts = range(skipped - skipped % LOGIT_ROWS, len(ids), LOGIT_ROWS)
+        return (self.call(lambda: next(pieces).cpu()) for _ in starts)
 
-    def logits_here(self, ids: list[int]) -> Iterator[Tensor]:
+    def logits_here(self, ids: list[int], skipped: int = 0) -> Iterator[Tensor]:
         """Computes the pieces of `logits` on the thread that takes them, and leaves them on the device."""
         model = self.model
         chunk = self.prefiller.chunk
@@ -203,8 +215,11 @@ class Engine:
         model.check_files()
         for start in range(0, len(ids), chunk):
             embedded = model.embed(ids[start : start + chunk]).to(model.backend.device)
-            for rows in self._exact_pass(embedded, state).split(LOGIT_ROWS):
-                logits = model.logits(rows)
+            for number, rows in enumerate(self._exact_pass(embedded, state).split(LOGIT_ROWS)):
+                unwanted = max(skipped - start - number * LOGIT_ROWS, 0)
+                if unwanted >= len(rows):
+                    continue
+                logits = model.logits(rows[unwanted:])
                 model.check_files()
                 yield logits
 

@@ -60,6 +60,7 @@ class Usage:
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # of the drafted ones
     finish: Finish | None = None  # None until it ends by itself
+    stop_token: int | None = None  # that ended it
 
     @property
     def prefill_speed(self) -> float:
@@ -80,6 +81,7 @@ class Extras(NamedTuple):
     inexact: bool = False  # even with a seed: see `Sequence.exact`
     cache_salt: str = ""  # only generations with the same salt reuse each other's states
     lead: float = 32  # it pauses when it is so many tokens ahead of its caller, who may have lost interest
+    stepped: bool = False  # a `Stepper` replaces each token that it draws, so it takes no drafts
 
 
 class Reading(NamedTuple):

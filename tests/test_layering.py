@@ -21,6 +21,7 @@ QUANT = [
 ]
 DOWNWARDS = [
     "cli",
+    "transformers",
     *(f"quant.{name}" for name in QUANT),
     *("server", "chat", "runtime", "engine", "model", "offload", "kernels", "format"),
 ]

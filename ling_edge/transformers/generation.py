@@ -15,6 +15,7 @@ from transformers import (
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput, GenerationMode
 
 from ling_edge.chat.model import Model
+from ling_edge.errors import LingEdgeError
 from ling_edge.transformers.decoding import ENGINE_PROCESSORS, EngineDraws, ProcessedDraws
 from ling_edge.transformers.padding import unpadded
 from ling_edge.transformers.refusals import Unsupported, refuse_options, refused_method
@@ -49,6 +50,12 @@ class EngineGenerationMixin(GenerationMixin):
 
     def _prepare_cache_for_generation(self, generation_config: GenerationConfig, *_: Any) -> None:  # type: ignore[override]
         refuse_options({"cache_implementation": generation_config.cache_implementation})
+
+    def _prepare_attention_mask_for_generation(self, inputs: Tensor, config: Any, *_: Any) -> Tensor:  # type: ignore[override]
+        """Masks the left padding. transformers would infer no mask, because Ling also stops on its padding token."""
+        is_token = inputs != _padding_token(config)
+        is_token[..., -1:] = True
+        return (is_token.cumsum(-1) > 0).long()
 
     def _get_logits_processor(self, generation_config: GenerationConfig, **options: Any) -> LogitsProcessorList:  # type: ignore[override]
         """Also notes on the config, which is this call's own copy, whether the engine can do the processors' work."""
@@ -98,7 +105,7 @@ def _decode(
     """Extends the rows together until each has met a criterion or filled the context. Rows that ended get padding."""
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-    padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+    padding = _padding_token(config)
     rows = list(range(len(sequences)))
     while rows:
         step = draws.step(sequences, rows)
@@ -117,6 +124,12 @@ def _decode(
     if streamer:
         streamer.end()
     return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits)  # type: ignore[arg-type]
+
+
+def _padding_token(config: GenerationConfig) -> int:
+    if config._pad_token_tensor is None:
+        raise LingEdgeError("The model has no padding token and no stop token. Pass pad_token_id.")
+    return int(config._pad_token_tensor)
 
 
 def _stop_tokens(criteria: StoppingCriteriaList) -> set[int]:

@@ -19,7 +19,6 @@ _REMEDIES = {
     "cache": _CACHE,
     "past_key_values": _CACHE,
     "cache_implementation": _CACHE,
-    "guidance_scale": _CACHE,
     "position_ids": "Positions follow from attention_mask, so leave them out.",
     "quantization_config": "It is quantized already. Choose its size with `ling-edge quantize`.",
     "max_memory": "Pass gpu_memory, in bytes.",

@@ -65,6 +65,11 @@ def test_a_reply_is_the_python_apis_with_its_stop_token(model, tokenizer, batch)
         assert tokenizer.decode(reply).replace(tokenizer.pad_token, "") == expected + tokenizer.eos_token
 
 
+def test_left_padding_needs_no_mask(model, batch):
+    options = dict(max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+    assert model.generate(batch.input_ids, **options).logits[0].equal(model.generate(**batch, **options).logits[0])
+
+
 def test_the_tokens_that_a_processor_forces_reach_the_model_in_batched_passes(model, batch, pass_rows):
     forced = torch.randint(1000, (2, 6))
     width = batch.input_ids.shape[1]

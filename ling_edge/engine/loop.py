@@ -1,6 +1,7 @@
 """The engine's loop, on its thread. A step is to schedule some work, to run it, and to record the result."""
 
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -75,6 +76,7 @@ class Loop:
         except (Stalled, DamagedModel):
             raise
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the pass's buffers, which the next pass needs
             for sequence in sequences:
                 sequence.error = error
         seconds = time.perf_counter() - started
@@ -96,7 +98,8 @@ class Loop:
 
     def _report(self) -> None:
         scheduler = self.scheduler
-        if scheduler.ended and self._has_decoded and self._model.offload and not scheduler.running:
+        has_work = not all(each.paused for each in scheduler.running)
+        if scheduler.ended and self._has_decoded and self._model.offload and not has_work:
             self._has_decoded = False
             with suppress(RuntimeError):  # a GPU that has failed
                 self._model.offload.save_usage()

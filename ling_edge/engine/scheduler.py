@@ -4,6 +4,7 @@ import bisect
 import enum
 import itertools
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -17,6 +18,7 @@ from ling_edge.engine.sequence import ContextFull, NotFinite, Sequence
 
 _ARRIVAL = attrgetter("number")
 _KDA_CHUNK = 16  # tokens; a GPU's prefill keeps its bits if it is cut only after whole ones
+_MOST_BRANCHES = 3  # that get a snapshot in one chunk, since their states are outside any budget until it ends
 _LAST_CHUNK_WEIGHT = 0.25  # of its time, so that a burst of short prompts soon decodes as one batch
 
 
@@ -70,7 +72,7 @@ class Scheduler:
         """Takes out a sequence that has ended or been cancelled, unless that was done before."""
         queue = self.running if sequence in self.running else self.waiting
         if sequence in queue:
-            is_whole = self._chunks.pop(sequence, None) is None
+            is_whole = not self._abandon_chunk(sequence)
             self.memory.release(sequence, keep=is_whole and not sequence.error)
             queue.remove(sequence)
             self.ended.append(sequence)
@@ -199,9 +201,16 @@ class Scheduler:
         return [each for each in batch if each in self.running]
 
     def _set_aside(self, sequence: Sequence) -> None:
-        self.memory.set_aside(sequence, whole=self._chunks.pop(sequence, None) is None)
+        self.memory.set_aside(sequence, whole=not self._abandon_chunk(sequence))
         self.running.remove(sequence)
         bisect.insort(self.waiting, sequence, key=_ARRIVAL)
+
+    def _abandon_chunk(self, sequence: Sequence) -> bool:
+        """Ends the sequence's chunk, and returns whether it was in the middle of one."""
+        chunk = self._chunks.pop(sequence, None)
+        if chunk:
+            chunk.blocks = None  # the pass refers to its chunk, so only a garbage collection would free its buffers
+        return chunk is not None
 
     def _give_up(self, sequence: Sequence) -> None:
         """Ends a sequence that does not fit even alone, as happens when other programs have taken the RAM."""
@@ -247,11 +256,16 @@ class Scheduler:
         if end == prompt_length or due <= end < prompt_length - spacing.interval // 2:
             marks.append(end)
         marks[0] = start
-        for shared in sorted({self._shared_ahead(sequence, each) for each in self.waiting}):
-            if max(start, spacing.least_shared - 1) < shared < end + _KDA_CHUNK:
-                cut = max(mark for mark in marks if mark <= shared)
-                marks.append(end if shared >= end else shared - (shared - cut) % _KDA_CHUNK)
+        for shared in self._branches(sequence, max(start + 1, spacing.least_shared), end + _KDA_CHUNK):
+            cut = max(mark for mark in marks if mark <= shared)
+            marks.append(end if shared >= end else shared - (shared - cut) % _KDA_CHUNK)
         return sorted(set(marks) - {start})
+
+    def _branches(self, leader: Sequence, first: int, end: int) -> list[int]:
+        """Returns the lengths in that range at which the most waiting prompts part from the leader's, rising."""
+        lengths = (self._shared_ahead(leader, each) for each in self.waiting)
+        followers = Counter(length for length in lengths if first <= length < end)
+        return sorted(length for length, _ in followers.most_common(_MOST_BRANCHES))
 
     def _finish(self, chunk: Chunk) -> None:
         sequence = chunk.sequence

@@ -5,7 +5,6 @@ Callers only put into and take from simple queues, which Ctrl-C cannot leave loc
 """
 
 import atexit
-import functools
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
@@ -46,6 +45,11 @@ class EngineThread:
             raise error
         return result
 
+    def drain(self) -> None:
+        """Waits for the posted jobs and for those that they post, after which an ended generation holds no engine."""
+        self.call(tuple)
+        self.call(tuple)
+
     def receive[Item](self, items: SimpleQueue[Item], meanwhile: Callable[[], object] = tuple) -> Item:
         """Waits for an item that the thread will send, and calls `meanwhile` now and then."""
         while self._thread.is_alive():
@@ -66,4 +70,11 @@ class EngineThread:
         self._thread.join()
 
 
-engine_thread = functools.cache(EngineThread)
+_started: list[EngineThread] = []
+
+
+def engine_thread() -> EngineThread:
+    """Starts the thread on its first use. If two callers start one at once, both get the same, and the other idles."""
+    if not _started:
+        _started.append(EngineThread())
+    return _started[0]

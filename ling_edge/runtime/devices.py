@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from rich.filesize import decimal
 
+from ling_edge.engine.thread import engine_thread
 from ling_edge.errors import LingEdgeError, Setback
 from ling_edge.format.architecture import WIDTH_STEP
 from ling_edge.format.schemes import Scheme
@@ -135,6 +136,7 @@ def release_gpu_memory() -> None:
     """Gives back what torch keeps of models that are gone, on the GPU and pinned in RAM."""
     if not gpu_is_alive():
         return
+    engine_thread().drain()
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

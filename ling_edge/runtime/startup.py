@@ -71,6 +71,7 @@ class Limits:
         return Memory(gpu_bytes, host_memory.available_ram(), host_memory.pin_limit())
 
 
+@torch.inference_mode(False)  # or the engine's thread could not write to the tensors that are made here
 def start_engine(
     folder: ModelFolder, device: str, limits: Limits, notify: Notify, progress: Progress, gpu: Gpu = GPU
 ) -> Engine:

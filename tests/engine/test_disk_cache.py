@@ -5,6 +5,7 @@ import random
 import stat
 
 import pytest
+import torch
 
 import ling_edge
 from ling_edge.cache_folder import cache_root
@@ -115,3 +116,36 @@ def test_a_real_model_gives_the_same_reply_from_private_files_and_writes_none_un
     assert [reply(cache_disk=10**8) for _ in range(2)] == [(tokens, 0), (tokens, 320)]
     assert {stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())} == {0o700, 0o600}
     assert reply(dense="int6", cache_disk=10**8)[1] == 0
+
+
+def test_a_preamble_that_ram_has_served_all_day_is_still_on_disk(restart, tmp_path):
+    preamble = TEXT[:1300]
+    runner = FakeRunner()
+    runner.memory.disk = DiskCache(tmp_path / "prompts", 40_000, runner.pool, "a model")
+    for number in range(8):
+        runner.add(preamble + [number] * 1100, 1, boundaries=[len(preamble)])
+        runner.finish()
+        for path in files(tmp_path):  # the file system's clock is coarse
+            os.utime(path, (path.stat().st_mtime - 1,) * 2)
+    assert restart([*preamble, 9]) == len(preamble)
+
+
+def test_prompts_are_kept_again_after_the_folder_was_deleted(restart, tmp_path):
+    runner = FakeRunner()
+    runner.memory.disk = DiskCache(tmp_path / "prompts", 10**6, runner.pool, "a model")
+    (tmp_path / "prompts").rmdir()
+    runner.add(TEXT, 1)
+    runner.finish()
+    assert stat.S_IMODE((tmp_path / "prompts").stat().st_mode) == 0o700
+    assert restart(TEXT) == len(TEXT)
+
+
+def test_no_file_holds_what_the_pool_held_before(quantized):
+    engine = ling_edge.load(quantized("short-flash"), "cpu", cache_disk=10**8).engine
+    stale = torch.tensor([1.2345678])
+    for entries in engine.pool.entries.values():
+        entries[:2048] = stale
+    list(engine.generate(range(1030), Sampling(max_tokens=1), (), Usage()))
+    written = [path.read_bytes() for path in (cache_root() / "prompts").iterdir()]
+    assert engine.pool.mtp and written
+    assert not any(2 * stale.numpy().tobytes() in data for data in written)

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ling_edge.engine.scheduler import Scheduler
 from ling_edge.kernels.interface import PAGE
 from tests.engine.fake_runner import BLOCKS, CHUNK, FakeRunner, digest
 
@@ -118,3 +119,14 @@ def test_parallel_caps_the_batch():
         runner.add([number], 50)
     runner.finish()
     assert max(runner.batch_sizes) == 2
+
+
+def test_prompts_that_branch_off_everywhere_take_few_snapshots_in_one_chunk():
+    runner = FakeRunner()
+    scheduler = Scheduler(runner.memory, lambda position: 1000)
+    runner.scheduler = scheduler
+    for shared in [1000, *range(200, 900, 20), 640, 640]:
+        runner.add([9] * shared + [1], 1)
+    marks = scheduler.schedule().marks
+    assert 640 in marks and len(marks) <= 4
+    runner.finish()

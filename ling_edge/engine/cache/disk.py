@@ -55,6 +55,8 @@ class DiskCache:
 
     def load(self, sequence: Sequence, shared_pages: int) -> Snapshot | None:
         """Finds the longest state beyond the sequence's own, and reads its pages into those that are not shared."""
+        if len(sequence.prompt) < LEAST_LENGTH:  # listing a full folder would cost a short request much of its time
+            return None
         for length, path, had_cpu_share in self._states_of(sequence.prompt, sequence.extras.cache_salt):
             usable = sequence.can_resume(length, path.suffix == ".prompt") and not (sequence.exact and had_cpu_share)
             if usable and length > sequence.length:
@@ -111,12 +113,21 @@ class DiskCache:
         state_bytes = page_bytes + pool.state_bytes + 4 * pool.architecture.hidden
         if state_bytes + len(page_paths) * page_bytes > self._budget:
             return
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)  # the user may have deleted it to forget the prompts
+        # RAM serves the earlier states, a preamble's above all, so this is the only sign that they are still in use.
+        for _, path, _ in self._states_of(snapshot.tokens, snapshot.salt):
+            with suppress(FileNotFoundError):
+                os.utime(path)
         missing = {path: page for path, page in zip(page_paths, snapshot.pages, strict=False) if not path.exists()}
         self._make_room(state_bytes + len(missing) * page_bytes, spared=set(page_paths))
         (stem,) = self._stems(*key, [len(snapshot.tokens)])
         suffix = "state" if snapshot.hidden_states is None else "prompt"
         last_page = pool.read_page(snapshot.pages[-1].index)
-        last_page[:, (len(snapshot.tokens) - 1) % PAGE + 1 :] = 0  # these rows may hold another conversation's
+        # Rows that are not written yet may hold another conversation's. The MTP layer's cache is a row behind.
+        last_row = (len(snapshot.tokens) - 1) % PAGE
+        last_page[:, last_row + 1 :] = 0
+        if pool.mtp:
+            last_page[-1, last_row] = 0
         _write(self._folder / f"{stem}.{suffix}", [last_page, snapshot.recurrent_state, snapshot.hidden_states])
         # The pages are newer than every state that needs them, so they are deleted last.
         for path in reversed(page_paths):

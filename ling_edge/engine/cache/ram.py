@@ -42,9 +42,9 @@ class RamGuard:
         """Says whether that many can be in the pool, beside a pass that has its buffers already."""
         return pages <= self._surely_held() or pages <= self._written + host_memory.available_ram() // self._page_bytes
 
-    def longest(self, working: bool = False) -> int:
-        """Returns the most tokens of one sequence. `working` says that the buffers of a pass have their RAM already."""
-        free = host_memory.available_ram() - (0 if working else self._working_bytes)
+    def longest(self) -> int:
+        """Returns the most tokens of one sequence, beside the buffers of a pass."""
+        free = host_memory.available_ram() - self._working_bytes
         return PAGE * (max(self._written + free // self._page_bytes, self._surely_held()) - SPARE_PAGES)
 
     def spare_bytes(self, pages: int) -> int:

@@ -81,7 +81,7 @@ class CpuShare:
 
     def __init__(self) -> None:
         self.possible = False  # whether this machine has a worker that computes rightly
-        self.allowed = False  # by the generation that runs
+        self.allowed = False  # by every sequence of the next pass
         self.fixed: float | None = None  # in place of the measured best
         self.used = False  # whether any pass has had a share since this was cleared
         self._contests: defaultdict[Hashable, _Contest] = defaultdict(_Contest)

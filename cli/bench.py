@@ -15,7 +15,9 @@ from ling_edge.cli.options import (
     DeviceOption,
     GpuMemoryOption,
     JsonOption,
+    MethodOption,
     ModelArgument,
+    YesOption,
     check_json_target,
     parse_bits,
     parse_size,
@@ -23,6 +25,7 @@ from ling_edge.cli.options import (
     write_json,
 )
 from ling_edge.cli.terminal.display import Bars, notify, show_table
+from ling_edge.cli.terminal.questions import confirm_long_work
 
 
 def bench(
@@ -33,6 +36,8 @@ def bench(
     json_file: JsonOption = None,
     device: DeviceOption = Device.auto,
     bits: BitsOption = "auto",
+    method: MethodOption = None,
+    yes: YesOption = False,
     context: ContextOption = None,
     gpu_memory: GpuMemoryOption = None,
 ) -> None:
@@ -46,11 +51,13 @@ def bench(
             model,
             device,
             bits=size,
+            method=method.value if method else None,
             context=context,
             gpu_memory=gpu_bytes,
             drafts=False,
             notify=notify,
             progress=progress,
+            confirm=None if yes else confirm_long_work,
         )
         load_seconds = time.perf_counter() - started
         from ling_edge.runtime.guard import running_kernels

@@ -7,12 +7,15 @@ import typer
 import ling_edge
 from ling_edge.cli.options import (
     BitsOption,
+    CacheDiskOption,
     ContextOption,
     Device,
     DeviceOption,
     DraftsOption,
     GpuMemoryOption,
+    MethodOption,
     ModelArgument,
+    YesOption,
     parse_bits,
     parse_size,
     tokens_option,
@@ -20,6 +23,7 @@ from ling_edge.cli.options import (
 from ling_edge.cli.terminal.conversation import Conversation
 from ling_edge.cli.terminal.display import Bars, notify
 from ling_edge.cli.terminal.piped import is_terminal, read_piped_text
+from ling_edge.cli.terminal.questions import confirm_long_work
 from ling_edge.errors import LingEdgeError
 
 _INTERRUPTED = 130
@@ -45,13 +49,17 @@ def chat(
     seed: Annotated[int | None, typer.Option(help="Makes the replies repeatable.")] = None,
     device: DeviceOption = Device.auto,
     bits: BitsOption = "auto",
+    method: MethodOption = None,
+    yes: YesOption = False,
     context: ContextOption = None,
     gpu_memory: GpuMemoryOption = None,
     drafts: DraftsOption = True,
+    cache_disk: CacheDiskOption = None,
 ) -> None:
     """Chat with a model, such as inclusionAI/Ling-3.0-tiny."""
     size = parse_bits(bits)
     gpu_bytes = parse_size("--gpu-memory", gpu_memory)
+    disk_bytes = parse_size("--cache-disk", cache_disk)
     from ling_edge.engine.sampling import Options, Sampling
 
     options: Options = {
@@ -72,11 +80,14 @@ def chat(
             model,
             device,
             bits=size,
+            method=method.value if method else None,
             context=context,
             gpu_memory=gpu_bytes,
             drafts=drafts,
+            cache_disk=disk_bytes,
             notify=notify,
             progress=progress,
+            confirm=None if yes else confirm_long_work,
         )
     conversation = Conversation(loaded, system, think, options, reasoning_budget)
     if prompt is None:

@@ -2,11 +2,12 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
-from ling_edge.cli import bench, chat, demo, doctor, evaluate, export, plan, quantize, serve, verify
-from ling_edge.cli.terminal.display import show_error
+from ling_edge.cli import bench, chat, demo, doctor, evaluate, export, listing, plan, quantize, remove, serve, verify
+from ling_edge.cli.terminal.display import results, show_error
 from ling_edge.errors import LingEdgeError
 
 app = typer.Typer(
@@ -19,6 +20,8 @@ app = typer.Typer(
 app.command("chat")(chat.chat)
 app.command("serve")(serve.serve)
 app.command("quantize")(quantize.quantize)
+app.command("list")(listing.list_kept)
+app.command("rm")(remove.remove)
 app.command("export")(export.export)
 app.command("eval")(evaluate.evaluate)
 app.command("verify")(verify.verify)
@@ -26,6 +29,23 @@ app.command("bench")(bench.bench)
 app.command("plan")(plan.plan)
 app.command("doctor")(doctor.doctor)
 app.command("demo")(demo.demo)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        results.print(f"ling-edge {version('ling-edge')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -27,6 +27,14 @@ class Experts(StrEnum):
     fp8 = "fp8"
 
 
+class Method(StrEnum):
+    """These are the choices of --method."""
+
+    calibrated = "calibrated"
+    fast = "fast"
+    quanto = "quanto"
+
+
 _DENSE_CODES = ("int4-rotated", "int5", "int6", "int8", "bf16", "int4")
 _DENSE_WIDTHS = {"4.5": "int4-rotated", "5": "int5", "6": "int6", "8": "int8", "16": "bf16"}
 
@@ -39,7 +47,7 @@ def _dense_code(text: str) -> str:
     return code
 
 
-def _token_count(text: str | int) -> int:
+def token_count(text: str | int) -> int:
     """Typer passes an option's default through here too, as a number."""
     match = re.fullmatch(r"\s*(\d{1,12}|\d{1,3}(?:,\d{3}){1,3})\s*(k?)\s*", str(text), re.IGNORECASE | re.ASCII)
     if not match:
@@ -51,7 +59,7 @@ def _token_count(text: str | int) -> int:
 
 def tokens_option(least: int = 0, **settings: Any) -> Any:
     def parse(text: str | int) -> int:
-        count = _token_count(text)
+        count = token_count(text)
         if count < least:
             raise typer.BadParameter(f"It must be at least {least}.")
         return count
@@ -95,6 +103,14 @@ BitsOption = Annotated[
         "auto reuses any conversion, or makes the largest that keeps this machine off the disk.",
     ),
 ]
+MethodOption = Annotated[
+    Method | None,
+    typer.Option(
+        help="If MODEL is not quantized yet: how it is rounded. fast reads no text, and is less accurate.",
+        show_default="any conversion, or else calibrated",
+    ),
+]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before a long conversion or download.")]
 JsonOption = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the results as JSON.")]
 
 

@@ -4,14 +4,13 @@ import functools
 import time
 from collections import defaultdict
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
 
-from ling_edge.cli.options import DenseOption, Device, Experts, parse_size, parse_size_of_experts
+from ling_edge.cli.options import DenseOption, Device, Experts, Method, parse_size, parse_size_of_experts
 from ling_edge.cli.terminal.display import Bars, folder_size, notify, show_table
 from ling_edge.errors import LingEdgeError
 
@@ -20,14 +19,6 @@ if TYPE_CHECKING:
     from ling_edge.format.schemes import Scheme
     from ling_edge.quant.recipe import Recipe
     from ling_edge.quant.sources.source import Source
-
-
-class Method(StrEnum):
-    """The ways of rounding."""
-
-    calibrated = "calibrated"
-    fast = "fast"
-    quanto = "quanto"
 
 
 def quantize(
@@ -71,6 +62,7 @@ def quantize(
     from ling_edge.format.schemes import BY_CODE
     from ling_edge.quant import convert
     from ling_edge.quant.allocation.expected_kl import describe_accuracy
+    from ling_edge.quant.announcements import announce_spare_download
     from ling_edge.quant.recipe import Recipe, experts_of
     from ling_edge.quant.sources.source import locate
 
@@ -111,6 +103,7 @@ def quantize(
         if awaits_report(out, manifest):
             write_card(out, manifest, measured)
         show_short_report(measured)
+    announce_spare_download(located, notify)
 
 
 def _announce_download(source: "Source") -> None:

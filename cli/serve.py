@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,17 +18,21 @@ from ling_edge.cli.options import (
     DeviceOption,
     DraftsOption,
     GpuMemoryOption,
+    MethodOption,
     ModelArgument,
+    YesOption,
     parse_bits,
     parse_size,
     tokens_option,
 )
 from ling_edge.cli.terminal.display import Bars, notify
+from ling_edge.cli.terminal.questions import confirm_long_work
 from ling_edge.progress import Progress
 
 if TYPE_CHECKING:
     from ling_edge.engine.sampling import Options
 
+_ANSWER_SECONDS = 60  # a server in a detached container or tmux has a terminal that nobody watches
 _DEFAULTS = "Defaults for requests that do not say"
 _CHECKPOINTS = "the checkpoint's"
 
@@ -51,6 +56,8 @@ def serve(
     ] = None,
     device: DeviceOption = Device.auto,
     bits: BitsOption = "auto",
+    method: MethodOption = None,
+    yes: YesOption = False,
     context: ContextOption = None,
     gpu_memory: GpuMemoryOption = None,
     drafts: DraftsOption = True,
@@ -78,6 +85,8 @@ def serve(
     """Serve a model over OpenAI's and Anthropic's APIs, with a chat page."""
     loading: dict[str, Any] = {
         "bits": parse_bits(bits),
+        "method": method.value if method else None,
+        "confirm": None if yes else partial(confirm_long_work, patience=_ANSWER_SECONDS),
         "context": context,
         "gpu_memory": parse_size("--gpu-memory", gpu_memory),
         "snapshot_memory": parse_size("--snapshot-memory", snapshot_memory),

@@ -17,7 +17,7 @@ from ling_edge.format.manifest import MANIFEST
 
 JOURNAL = "resume.safetensors"
 SHARDS = "shards.partial"
-_LOCK = "ling-edge.lock"
+LOCK = "ling-edge.lock"
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def leftovers(out: Path, contents: Contents) -> list[Path]:
         return []
     if not out.is_dir():
         raise LingEdgeError(f"{out} is a file. Choose a new or empty folder.")
-    files = [path for path in sorted(out.iterdir()) if path.name != _LOCK]
+    files = [path for path in sorted(out.iterdir()) if path.name != LOCK]
     if (out / contents.seal).exists():
         raise LingEdgeError(f"{out} already holds a model. Delete it, or choose a new or empty folder.")
     others = [path for path in files if not (contents.includes(path.name) and (out / contents.mark).exists())]
@@ -83,7 +83,7 @@ def locked(out: Path) -> Iterator[None]:
     created = not out.exists()
     out.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(out / _LOCK).acquire(timeout=0)
+        lock = FileLock(out / LOCK).acquire(timeout=0)
     except Timeout:
         raise LingEdgeError(f"Another ling-edge is writing {out}. Wait for it to finish.") from None
     with ExitStack() as leaving:
@@ -101,7 +101,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 def clear_lock(out: Path) -> None:
     with suppress(OSError):
-        (out / _LOCK).unlink()
+        (out / LOCK).unlink()
 
 
 def remove_leftovers(out: Path, contents: Contents, kept: Collection[str] = ()) -> None:

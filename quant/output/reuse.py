@@ -20,7 +20,7 @@ from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.sources.source import Source
 
 REPLACED = "replaced"
-_VARIANTS = "variants"
+VARIANTS = "variants"
 
 
 def find_recipes(candidates: Collection[str | None], source: Source, recipes: Collection[Recipe]) -> dict[str, Recipe]:
@@ -83,11 +83,11 @@ def with_small_files(conversion: Path, small_files: SmallFiles, label: str, name
     """
     if not _outdated(conversion, small_files):
         return conversion
-    variant = conversion / _VARIANTS / f"{name}-{small_files.digest[:16]}"
+    variant = conversion / VARIANTS / f"{name}-{small_files.digest[:16]}"
     if _is_finished(variant, small_files):
         return variant
     small_files.check()
-    with explain_full_disk(conversion), FileLock(conversion / f"{_VARIANTS}.lock"):
+    with explain_full_disk(conversion), FileLock(conversion / f"{VARIANTS}.lock"):
         if not _is_finished(variant, small_files):  # another run may have made it meanwhile
             _make_variant(conversion, variant, small_files, label)
     return variant

@@ -30,6 +30,7 @@ from ling_edge.quant.sources.gguf import refuse_gguf_repository
 from ling_edge.quant.sources.hub_failures import DOWNLOADING, FIRST_CONTACT, NO_RETRIES, NotTheHub, Patience, request
 from ling_edge.quant.sources.shards import missing_shard
 from ling_edge.quant.sources.source import Source, Unreachable, is_needed, is_stamped
+from ling_edge.quant.storage.usage import claim, note_use
 
 _LISTING_SECONDS = 15
 _LONGEST_TIMEOUT = 24 * 60 * 60  # seconds
@@ -62,6 +63,7 @@ class HubSource(Source):
             self._commit = self.folder.name
             self._files = {}
         self.label = f"{repository}@{self._commit}"
+        claim(self.folder, self)
 
     def _open(self, patience: Patience) -> None:
         listing = request(self._list, self._repository, patience, self._notify)
@@ -98,13 +100,14 @@ class HubSource(Source):
     @property
     def download(self) -> tuple[Path, int]:
         names = [*self._small_files, *self._shards]
-        return _cache_folder(), sum(self._missing(names).values())
+        return hub_cache_folder(), sum(self._missing(names).values())
 
     @property
     def missing_shards(self) -> dict[str, int]:
         return self._missing(self._shards)
 
     def fetch(self, progress: Progress, weights: bool = True) -> Path:
+        note_use(self.folder)
         if self.outage:
             return self.folder
         for name in self._small_files:
@@ -181,7 +184,7 @@ class HubSource(Source):
 
     def _is_in_shared_store(self, name: str) -> bool:
         """The store goes by Xet's hashes, which the listing lacks, so the client has to ask the hub for each file."""
-        if not self._files[name].lfs or not (_cache_folder() / "blobs").is_dir():
+        if not self._files[name].lfs or not (hub_cache_folder() / "blobs").is_dir():
             return False
 
         def ask() -> bool:
@@ -227,7 +230,7 @@ class HubSource(Source):
         cached = try_to_load_from_cache(self._repository, name, revision=self._commit)
         if isinstance(cached, str) and _is_web_page(Path(cached)):  # any program that shares the cache may leave one
             _evict(Path(cached))
-        with explain_full_disk(folder or _cache_folder()):
+        with explain_full_disk(folder or hub_cache_folder()):
             return request(attempt, self._repository, patience, self._notify)
 
 
@@ -237,7 +240,7 @@ def _bound_timeouts() -> None:
     constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _LONGEST_TIMEOUT)
 
 
-def _cache_folder() -> Path:
+def hub_cache_folder() -> Path:
     """The client keeps Xet's files in `blobs` directly under this folder, and others in their repository's folder."""
     return Path(constants.HF_HUB_CACHE).expanduser().resolve()
 

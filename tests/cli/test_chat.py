@@ -58,6 +58,13 @@ def answer(model, *options, stdin=b""):
     return result.out, re.search(r"prompt of (\d+)", result.err)[1], result.err
 
 
+def test_a_long_prompt_outlasts_the_command_with_cache_disk(quantized):
+    options = "--system", "7 " * 200, "--prompt", "Hi", "--max-tokens", 1, "--cache-disk", "1GB"
+    first, second = (ling("chat", quantized("miniature"), *options).err for _ in range(2))
+    first_read, second_read = (re.search(r"prompt of (\d+)|$", err)[1] or 0 for err in (first, second))
+    assert int(first_read) > 256 > int(second_read)
+
+
 def test_piped_input_follows_the_prompt(quantized):
     *piped, err = answer(quantized("miniature"), "--prompt", "My name is Bob.", stdin=b"What is 9 - 4?\n")
     *whole, _ = answer(quantized("miniature"), "--prompt", "My name is Bob.\n\nWhat is 9 - 4?")

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 from ling_edge.format.manifest import Manifest
 from tests.support.command import ling
@@ -14,6 +15,10 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "numba", "transformers", "huggingface_hub", "prompt_toolkit"}
+
+
+def test_version():
+    assert ling("--version") == (0, f"ling-edge {version('ling-edge')}\n", "")
 
 
 def test_demo():

@@ -8,7 +8,7 @@ from ling_edge.cli.terminal.display import notify
 from ling_edge.errors import LingEdgeError
 from ling_edge.text import decode_text
 
-_MOST_BYTES = 8 << 20  # 32 for each token of the longest context
+MOST_BYTES = 8 << 20  # 32 for each token of the longest context
 _PATIENT_SECONDS = 2
 _POLL_SECONDS = 0.05
 
@@ -33,9 +33,9 @@ def read_piped_text(is_optional: bool) -> str:
     received = bytearray(data)
     while data := _read(1 << 16):
         received += data
-        if len(received) > _MOST_BYTES:
+        if len(received) > MOST_BYTES:
             raise LingEdgeError(
-                f"The piped input is over {_MOST_BYTES >> 20} MiB, which is more than any context holds. Pipe in less."
+                f"The piped input is over {MOST_BYTES >> 20} MiB, which is more than any context holds. Pipe in less."
             )
     return decode_text(bytes(received), "The piped input").rstrip("\n")
 

@@ -106,6 +106,8 @@ def timed_run(
         for number, usage in enumerate(usages):
             list(start(number, 1))
             total.prefill_seconds += usage.prefill_seconds
+        if not steps:
+            return total
         replies = engine.call(lambda: [start(number, steps + 1) for number in range(sequences)])
         for done, _ in enumerate(zip(*replies, strict=True)):
             progress("Decoding", done, steps)

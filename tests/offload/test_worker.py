@@ -207,6 +207,7 @@ def test_a_seed_keeps_the_exact_path_and_reuses_nothing_from_a_shared_step():
     reply(resident, max_tokens=2)
     assert not torch.equal(engine.pool.states[0], resident.pool.states[0])
     resident.forget()
+    reply(resident, max_tokens=1)  # the prompt had no share, so both reuse that much
     for each in (engine, resident):
         reply(each, [5, *first], seed=3, max_tokens=2)
     assert torch.equal(engine.pool.states[0], resident.pool.states[0])

@@ -37,6 +37,7 @@ def export(
             ("Experts", "; ".join(experts)),
             ("Size", folder_size(out)),
             ("Time", f"{time.perf_counter() - started:.1f} s"),
-            ("Status", "format-compatible; not loaded by vLLM or SGLang"),
+            ("Status", "vLLM's loader reads this format; it has not been served on a GPU"),
+            ("vLLM needs", """--hf-overrides '{"head_dim": 128}'"""),
         ]
     )

@@ -18,6 +18,7 @@ from ling_edge.format.schemes import BF16, FP8, INT4
 from ling_edge.format.tensors import Kind, Stored, stored_files
 from ling_edge.format.verification import TOOL_TEMPLATE
 from ling_edge.progress import Notify, Progress, no_notices, no_progress
+from ling_edge.quant.export.config import acceptable_to_transformers
 from ling_edge.quant.export.encodings import ENCODINGS, Encoding, quantization_config
 from ling_edge.quant.export.unpack import expert_matrices, plain_tensors
 from ling_edge.quant.output.folder import Contents, leftovers, remove_leftovers, writing
@@ -94,10 +95,8 @@ def _publisher_config(folder: ModelFolder) -> dict[str, Any]:
             "then run `ling-edge verify --accept-edits` on the model."
         )
     config = {key: value for key, value in folder.config.items() if key != "auto_map"}
-    return config | {
-        "kda_lower_bound": folder.architecture.decay_floor,  # transformers refuses tiny's, which is an integer
-        "num_nextn_predict_layers": folder.architecture.mtp_layers,
-    }
+    config["num_nextn_predict_layers"] = folder.architecture.mtp_layers
+    return acceptable_to_transformers(config, folder.architecture)
 
 
 def _require_portable_schemes(folder: ModelFolder) -> None:

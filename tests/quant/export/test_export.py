@@ -11,7 +11,7 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from compressed_tensors.utils.match import is_match
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ling_edge import MINIATURE
 from ling_edge.chat.files import ChatFiles
@@ -184,6 +184,17 @@ def test_the_files_are_the_publishers(checkpoint, exported):
     }
 
 
+def test_the_clamp_limits_are_written_as_transformers_and_vllm_demand(portable, tmp_path):
+    model = shutil.copytree(portable("flash-int4"), tmp_path / "model")
+    with_mtp = [None, 0, 0, 0, 4, 5, 7]
+    edit_json(model / "config.json", expert_swiglu_limit_list=with_mtp, share_expert_swiglu_limit_list=[0, 0, 3])
+    assert ling("verify", model, "--accept-edits").code == 0
+    export(locate(model), tmp_path / "out")
+    config = AutoConfig.from_pretrained(tmp_path / "out")
+    assert config.expert_swiglu_limit_list == [0, 0, 0, 0, 4, 5]
+    assert config.share_expert_swiglu_limit_list == [0, 0, 3, 0, 0, 0]
+
+
 @pytest.mark.slow
 def test_transformers_loads_fp8_by_row(checkpoint, portable, exported):
     # It leaves the convolutions of a quantized checkpoint in bf16, whatever the dtype asked for.
@@ -197,7 +208,8 @@ def test_transformers_loads_fp8_by_row(checkpoint, portable, exported):
 def test_the_command_writes_int4_that_quantize_reads_back(portable, tmp_path):
     model = portable("flash-int4")
     result = ling("export", model, tmp_path / "out")
-    assert result.code == 0 and "int4 in 5 layers" in result.out and "not loaded by vLLM or SGLang" in result.out
+    assert result.code == 0 and "int4 in 5 layers" in result.out and "not been served on a GPU" in result.out
+    assert """--hf-overrides '{"head_dim": 128}'""" in result.out
     ours = Checkpoint(tmp_path / "out")
     assert (ours.release, ours.architecture) == ("int4", ModelFolder(model).architecture)
     assert all(torch.equal(ours.weights(name).float(), weights) for name, weights in dequantized(ModelFolder(model)))

@@ -1,5 +1,6 @@
 """`ling-edge eval` measures quantized models against their reference."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -38,6 +39,10 @@ def evaluate(
     check_html_target(html)
     if html and json_file and html.resolve() == json_file.resolve():
         raise LingEdgeError(f"--json and --html both name {html}. Give each a file of its own.")
+
+    # transformers' layers make large temporaries, and huge pages spare them most of their page faults on Linux. torch
+    # reads this setting once, before its first allocation.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
     from ling_edge.cli.terminal.report import show_report
     from ling_edge.quant.cache import runnable_folder

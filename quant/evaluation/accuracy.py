@@ -18,13 +18,14 @@ from ling_edge.errors import LingEdgeError
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.folder import ModelFolder
 from ling_edge.format.manifest import Manifest
+from ling_edge.format.mapping import MappedFiles
 from ling_edge.format.tensors import Kind, mean_bits
 from ling_edge.progress import Notify, Progress, no_notices, no_progress, single_step
 from ling_edge.quant.evaluation.passages import SEQUENCE_TOKENS, Text, cut_passages
 from ling_edge.quant.evaluation.reference import BATCH_TOKENS, Tracing
 from ling_edge.quant.evaluation.reference_run import ReferenceRun, batches, reference_device, token_bytes, was_streamed
 from ling_edge.quant.evaluation.report import ModelReport, Report, Tally, weight_bytes
-from ling_edge.quant.evaluation.trace import Scores, trace_model
+from ling_edge.quant.evaluation.trace import Predictor, Scores, trace_model
 from ling_edge.quant.sources.checkpoint import Checkpoint
 from ling_edge.quant.sources.shard_streaming import open_checkpoint, scratch_folder
 from ling_edge.quant.sources.source import Source
@@ -38,7 +39,7 @@ _SAME_IN_BOTH = ("vocabulary", "hidden", "layers", "dense_layers", "experts", "e
 
 @dataclass
 class _Subject:
-    """A subject is a model under test. Its weights are in memory only while it runs."""
+    """A subject is a model under test. Its layers are in memory only while it runs."""
 
     name: str
     path: Path
@@ -90,10 +91,8 @@ def evaluate(
             for batch in batches(passages, batch_tokens):
                 reference_run = ReferenceRun(checkpoint, source.revision, place, batch, progress)
                 reference_run.prepare(noise_floor)
-                for subject in subjects:
-                    subject.batches.append(_run(subject, reference_run, gpu or GPU, notify, progress))
-                if noise_floor:
-                    floors.append(reference_run.noise_floor())
+                if floor := _score_batch(subjects, reference_run, noise_floor, gpu or GPU, notify, progress):
+                    floors.append(floor)
                 del reference_run  # before the next is made
             return floors
 
@@ -216,26 +215,43 @@ def _subjects(
     return subjects
 
 
-def _run(subject: _Subject, reference_run: ReferenceRun, gpu: Gpu, notify: Notify, progress: Progress) -> Scores:
+def _score_batch(
+    subjects: list[_Subject],
+    reference_run: ReferenceRun,
+    noise_floor: bool,
+    gpu: Gpu,
+    notify: Notify,
+    progress: Progress,
+) -> Scores | None:
+    """Adds to each subject's scores, and returns the noise floor's."""
+    runs = [_run(subject, reference_run.inputs, gpu, notify, progress) for subject in subjects]
+    all_scores, floor = reference_run.score([predictor for predictor, _ in runs], noise_floor)
+    for subject, scores, (_, files) in zip(subjects, all_scores, runs, strict=True):
+        files.check()  # eval runs the layers itself, so the engine's own checks for an overwrite do not cover it
+        subject.batches.append(scores)
+    return floor
+
+
+def _run(
+    subject: _Subject, inputs: list[list[int]], gpu: Gpu, notify: Notify, progress: Progress
+) -> tuple[Predictor, MappedFiles]:
     folder = ModelFolder(subject.path)
-    longest = max(map(len, reference_run.inputs))
+    longest = max(map(len, inputs))
     context = min(max(longest, SEQUENCE_TOKENS), folder.architecture.context)
     limits = Limits(context, spared_gpu_bytes=_SCORING_GPU_BYTES, drafts=False)
     engine = start_engine(folder, subject.device, limits, notify, progress, gpu)
     model = engine.model
     if subject.device == "auto":
         subject.device = model.backend.device.type
-    trace = trace_model(engine, reference_run.inputs, "Running the quantized model", progress)
-    # The model's layers are freed before the reference's head is loaded.
+    trace = trace_model(engine, inputs, "Running the quantized model", progress)
+    # The model's layers are freed before the next model or the reference's head is loaded.
     device = model.backend.device
     head = model.output
     files = folder.files
     files.release_all_but("ends.safetensors")
     del engine, model, folder
     release_gpu_memory()
-    scores = reference_run.score(subject.name, trace, lambda x: head(x.to(device)))
-    files.check()  # eval runs the layers itself, so the engine's own checks for an overwrite do not cover it
-    return scores
+    return Predictor(subject.name, trace, lambda x: head(x.to(device))), files
 
 
 def _model_report(subject: _Subject, tally: Tally, scores: Scores, first: Scores, floor: Scores | None) -> ModelReport:

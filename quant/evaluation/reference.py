@@ -24,10 +24,12 @@ from ling_edge.progress import Progress
 from ling_edge.quant.calibration.fast_matmul import FastCpuMatmul, multiplied_in_float32, widened
 from ling_edge.quant.evaluation.plain_modules import bailing
 from ling_edge.quant.evaluation.trace import Head, Trace, sampled_rows
+from ling_edge.quant.export.config import acceptable_to_transformers
 from ling_edge.quant.sources.checkpoint import Checkpoint
 
 BATCH_TOKENS = 24_576  # per pass of the reference over its weights; this bounds memory on long texts
 _ATTENTION_TOKENS = 512  # of a sequence at a time, over transformers' cache of those before them
+_HEAD_BLOCK = 2048  # rows of the head that are multiplied at a time, so that their products stay in the cache
 _SCORES_AT_ONCE = 1 << 24  # of MLA, which holds a few float32 copies of them
 # KDA's memory and arithmetic grow with its chunk, whose default of 64 takes gigabytes. A GPU wants few launches.
 _KDA_CHUNK = {"cpu": 4, "cuda": 16}
@@ -37,13 +39,9 @@ _PUBLISHED_NAMES = {"self_attn.": "attention.", "forget_gate.": "", "e_score_cor
 
 def transformers_config(checkpoint: Checkpoint) -> BailingHybridConfig:
     """Returns the release's config, mended where transformers would reject or misread it."""
-    settings = dict(checkpoint.config)
-    layers = checkpoint.architecture.layers
+    settings = acceptable_to_transformers(checkpoint.config, checkpoint.architecture)
     settings.pop("quantization_config", None)
-    settings |= {"kda_lower_bound": float(settings["kda_lower_bound"]), "head_dim": HEAD}
-    for key in ("expert_swiglu_limit_list", "share_expert_swiglu_limit_list"):
-        limits = [limit or 0 for limit in settings.get(key) or []]
-        settings[key] = (limits + [0] * layers)[:layers]
+    settings["head_dim"] = HEAD
     if checkpoint.architecture.yarn:  # transformers would build only half of the frequencies
         settings["partial_rotary_factor"] = 1.0
     settings |= {"attn_implementation": "sdpa", "experts_implementation": "eager"}
@@ -95,13 +93,21 @@ class Reference:
 
     def head(self, weights: Tensor) -> Head:
         """Returns a function that holds the head's weights, 1.6 GB in flash, for as long as it is kept."""
-        weights = weights.to(self._device).to(self.dtype)
-        if multiplied_in_float32(weights):
-            weights = widened(weights)  # once, rather than for each few rows
+        blocks = [block.to(self._device).to(self.dtype) for block in weights.split(_HEAD_BLOCK)]
+        if multiplied_in_float32(blocks[0]):
+            for number, block in enumerate(blocks):
+                blocks[number] = widened(block)  # once, rather than for each few rows
+        vocabulary = len(weights)
+        # Every call fills this buffer, since a fresh one would cost a page fault for each thousand logits.
+        buffer = torch.empty(0, vocabulary, device=self._device)
 
         def logits(states: Tensor) -> Tensor:
+            x = states.to(self._device, self.dtype)
+            out = buffer.resize_(len(x), vocabulary)
             with FastCpuMatmul():
-                return F.linear(states.to(self._device, self.dtype), weights).float()
+                for columns, block in zip(out.split(_HEAD_BLOCK, dim=1), blocks, strict=True):
+                    columns.copy_(F.linear(x, block))
+            return out
 
         return logits
 

@@ -1,6 +1,6 @@
 """The reference's results over a batch of passages, from the cache or from the checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -13,7 +13,7 @@ from ling_edge.progress import Notify, Progress
 from ling_edge.quant.evaluation.passages import Passage
 from ling_edge.quant.evaluation.reference import BATCH_TOKENS, Reference, Tracing
 from ling_edge.quant.evaluation.reference_cache import cached, is_cached
-from ling_edge.quant.evaluation.trace import SAMPLE_STRIDE, Head, Scores, Trace, score
+from ling_edge.quant.evaluation.trace import SAMPLE_STRIDE, Head, Predictor, Scores, Trace, score
 from ling_edge.quant.sources.checkpoint import Checkpoint
 from ling_edge.runtime.devices import Gpu
 
@@ -96,26 +96,36 @@ class ReferenceRun:
         """Finishes what was begun, and leaves all in the cache that scoring needs."""
         _ = self.trace, self._head
         if torch.bfloat16 in self._begun:
-            self.noise_floor()
+            self.score([], noise_floor=True)
 
     @cached_property
     def trace(self) -> Trace:
         return Trace(**cached(("trace", self._key), lambda: self._finish(torch.float32)._asdict()))
 
-    def score(self, name: str, trace: Trace, head: Head) -> Scores:
-        architecture = self._checkpoint.architecture
-        scores = score(architecture, (trace, head), (self.trace, self._head), self._targets, self._progress)
-        if not all(values.isfinite().all() for values in scores):
-            raise LingEdgeError(f"The scores of {name} are NaN or infinite, so its files are damaged. Replace them.")
-        return scores
+    def score(self, models: Sequence[Predictor], noise_floor: bool) -> tuple[list[Scores], Scores | None]:
+        """Returns the models' scores and the noise floor's. One pass over the reference's logits serves them all."""
+        scores = list[Scores]()
 
-    def noise_floor(self) -> Scores:
-        def compute() -> dict[str, Tensor]:
+        def score_with_floor() -> dict[str, Tensor]:
             trace = self._finish(torch.bfloat16)
             head = self._reference(torch.bfloat16).head(self._head_weights())
-            return self.score("the reference", trace, head)._asdict()
+            scores.extend(self._score([*models, Predictor("the reference", trace, head)]))
+            return scores.pop()._asdict()
 
-        return Scores(**cached(("noise floor", self._key), compute))
+        floor = Scores(**cached(("noise floor", self._key), score_with_floor)) if noise_floor else None
+        if models and not scores:
+            scores = self._score(models)
+        return scores, floor
+
+    def _score(self, predictors: Sequence[Predictor]) -> list[Scores]:
+        reference = Predictor("the reference", self.trace, self._head)
+        all_scores = score(self._checkpoint.architecture, predictors, reference, self._targets, self._progress)
+        for predictor, scores in zip(predictors, all_scores, strict=True):
+            if not all(values.isfinite().all() for values in scores):
+                raise LingEdgeError(
+                    f"The scores of {predictor.name} are NaN or infinite, so its files are damaged. Replace them."
+                )
+        return all_scores
 
     @cached_property
     def _head(self) -> Head:

@@ -19,9 +19,12 @@ from ling_edge.quant.calibration.layerwise import HiddenStates
 
 SAMPLE_STRIDE = 32  # all layers' hidden states at every token would take 430 KB a token at flash's size
 TOP = 5
+# On a CPU, the logits of this many tokens are compared at a time. Their temporaries stay in the cache, and the heap
+# uses them again. Those of all LOGIT_ROWS would be fresh pages each time, whose faults cost more than the arithmetic.
+_COMPARED_ROWS = 4
 
 Head = Callable[[Tensor], Tensor]
-"""A head turns rows of a trace's `states` into their logits."""
+"""A head turns rows of a trace's `states` into their logits. Its next call may overwrite them."""
 
 
 class Trace(NamedTuple):
@@ -40,6 +43,14 @@ class Trace(NamedTuple):
             torch.empty(a.layers, len(sampled_rows(lengths)), a.hidden),
             torch.zeros(a.layers, tokens, a.experts_per_token, dtype=torch.int16),
         )
+
+
+class Predictor(NamedTuple):
+    """A predictor is a trace with the head that gives its logits."""
+
+    name: str
+    trace: Trace
+    head: Head
 
 
 class Scores(NamedTuple):
@@ -98,34 +109,54 @@ def divergence(ours: Tensor, theirs: Tensor) -> Tensor:
 
 def compare_logits(logits: Tensor, reference_logits: Tensor, targets: Tensor) -> Tensor:
     """Returns [5, T]: KL(reference || model), top-1 and top-5 agreement, the model's loss and the reference's."""
-    ours = logits.log_softmax(-1)
-    theirs = reference_logits.log_softmax(-1)
-    our_top = ours.topk(TOP).indices
-    their_top = theirs.topk(TOP).indices
-    agreeing = (our_top[:, 0] == their_top[:, 0]).float()
-    loss = -ours.gather(1, targets[:, None])[:, 0]
-    reference_loss = -theirs.gather(1, targets[:, None])[:, 0]
-    return torch.stack([divergence(ours, theirs), agreeing, _overlap(our_top, their_top), loss, reference_loss])
+    return _compare_each([logits], reference_logits, targets)[0]
+
+
+def _compare_each(all_logits: Sequence[Tensor], reference_logits: Tensor, targets: Tensor) -> Tensor:
+    """Returns [N, 5, T]: what `compare_logits` does, for N models."""
+    results = torch.empty(len(all_logits), 5, len(targets), device=reference_logits.device)
+    step = max(_COMPARED_ROWS, torch.get_num_threads()) if reference_logits.is_cpu else LOGIT_ROWS
+    for start in range(0, len(targets), step):
+        rows = slice(start, start + step)
+        theirs, their_top, their_loss = _predictions(reference_logits[rows], targets[rows])
+        for result, logits in zip(results, all_logits, strict=True):
+            ours, our_top, loss = _predictions(logits[rows], targets[rows])
+            agreeing = (our_top[:, 0] == their_top[:, 0]).float()
+            kl = divergence(ours, theirs)
+            result[:, rows] = torch.stack([kl, agreeing, _overlap(our_top, their_top), loss, their_loss])
+    return results
+
+
+def _predictions(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the log probabilities, the likeliest tokens and the loss."""
+    log_probabilities = logits.log_softmax(-1)
+    loss = -log_probabilities.gather(1, targets[:, None])[:, 0]
+    return log_probabilities, log_probabilities.topk(TOP).indices, loss
 
 
 def score(
     architecture: Architecture,
-    ours: tuple[Trace, Head],
-    theirs: tuple[Trace, Head],
+    predictors: Sequence[Predictor],
+    reference: Predictor,
     targets: Tensor,
     progress: Progress,
-) -> Scores:
-    trace, head = ours
-    reference, reference_head = theirs
+) -> list[Scores]:
+    """Scores all predictors together, since the reference's logits are costly to compute and too large to keep."""
     stage = "Comparing the predictions"
-    by_token = torch.empty(5, len(targets))
+    by_token = torch.empty(len(predictors), 5, len(targets))
     for start in range(0, len(targets), LOGIT_ROWS):
         progress(stage, start, len(targets))
         rows = slice(start, start + LOGIT_ROWS)
-        expected = reference_head(reference.states[rows])
-        logits = head(trace.states[rows]).to(expected.device)
-        by_token[:, rows] = compare_logits(logits, expected, targets[rows].to(expected.device))
+        expected = reference.head(reference.trace.states[rows])
+        logits = [each.head(each.trace.states[rows]).to(expected.device) for each in predictors]
+        by_token[:, :, rows] = _compare_each(logits, expected, targets[rows].to(expected.device))
+        del logits  # so that the heads can use their memory again
     progress(stage, len(targets), len(targets))
+    pairs = zip(predictors, by_token, strict=True)
+    return [_scores(architecture, each.trace, reference.trace, compared) for each, compared in pairs]
+
+
+def _scores(architecture: Architecture, trace: Trace, reference: Trace, by_token: Tensor) -> Scores:
     overlaps = torch.stack(list(map(_overlap, trace.routes, reference.routes)))  # [L, T]
     moe_layers = [layer for layer in range(architecture.layers) if architecture.is_moe(layer)]
     moe_overlaps = overlaps[moe_layers] if moe_layers else overlaps

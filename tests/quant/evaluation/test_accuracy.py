@@ -199,6 +199,29 @@ def test_the_reference_runs_again_only_for_another_source_or_text(quantized, tmp
     assert changed != first
 
 
+def test_one_pass_over_the_logits_scores_all_models_as_each_would_be_alone(quantized, monkeypatch):
+    whole_head = reference._HEAD_BLOCK
+    monkeypatch.setattr(reference, "_HEAD_BLOCK", 100)  # several blocks, of which the last is short
+    folders = [quantized("miniature"), quantized("miniature", "bf16", "int4", "int4")]
+    passes = []
+
+    def count(stage, done, total):
+        if stage == "Comparing the predictions" and done == 0:
+            passes.append(total)
+
+    def measure(models, **options):
+        return accuracy.evaluate(models, locate(ling_edge.MINIATURE), HELD_OUT, max_tokens=139, **options)
+
+    together = measure(folders, progress=count)
+    assert len(passes) == 1
+    monkeypatch.setattr(reference, "_HEAD_BLOCK", whole_head)
+    for folder, found in zip(folders, together.models, strict=True):
+        [alone] = measure([folder], noise_floor=False).models
+        expected = alone.measurement.overall
+        assert found.measurement.overall.kl_mean.value == pytest.approx(expected.kl_mean.value, rel=1e-3)
+        assert found.measurement.overall.perplexity == pytest.approx(expected.perplexity, rel=1e-5)
+
+
 def test_a_model_that_is_overwritten_while_it_is_measured_gets_no_figures(quantized, tmp_path):
     folder = shutil.copytree(quantized("miniature"), tmp_path / "model")
 

@@ -1,0 +1,1 @@
+"""Has vLLM's own code load each kind of export."""

@@ -28,9 +28,9 @@ def rotation_table(count: int, theta: float, yarn: Yarn | None = None, first: in
     gain = 1.0
     frequencies = 1.0 / periods
     if yarn:
-        first = max(math.floor(_pair_that_turns(yarn.fast_turns, yarn.trained, theta)), 0)
-        last = min(math.ceil(_pair_that_turns(yarn.slow_turns, yarn.trained, theta)), ROPE - 1)
-        kept = 1 - ((torch.arange(ROPE // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)
+        fast_pair = max(math.floor(_pair_that_turns(yarn.fast_turns, yarn.trained, theta)), 0)
+        slow_pair = min(math.ceil(_pair_that_turns(yarn.slow_turns, yarn.trained, theta)), ROPE - 1)
+        kept = 1 - ((torch.arange(ROPE // 2) - fast_pair) / max(slow_pair - fast_pair, 1e-3)).clamp(0, 1)
         frequencies = 1.0 / (yarn.factor * periods) * (1 - kept) + frequencies * kept
         gain = yarn.gain or 1 + 0.1 * math.log(yarn.factor)
     angles = torch.arange(first, first + count, dtype=torch.float32)[:, None] * frequencies

@@ -8,7 +8,7 @@ from transformers.models.bailing_hybrid.modeling_bailing_hybrid import BailingHy
 
 import ling_edge
 from ling_edge.format.architecture import Architecture
-from ling_edge.format.rope import rotation_table
+from ling_edge.format.rope import Yarn, rotation_table
 from ling_edge.quant.evaluation.reference import transformers_config
 from ling_edge.quant.sources.checkpoint import Checkpoint
 from tests.support.backends import mean_kl
@@ -39,3 +39,8 @@ def test_a_context_beyond_the_trained_one_brings_yarn(quantized):
     assert 1e-5 < mean_kl(plain.logits(range(30)), stretched.logits(range(30))) < 0.5
     with pytest.raises(ling_edge.LingEdgeError, match="262,144"):
         ling_edge.load(quantized(), context=262145)
+
+
+@pytest.mark.parametrize("yarn", [None, Yarn(4.0, 4096)])
+def test_a_table_may_be_built_in_parts(yarn):
+    torch.testing.assert_close(rotation_table(24, 6e6, yarn, first=1000), rotation_table(1024, 6e6, yarn)[1000:])

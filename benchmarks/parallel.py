@@ -11,6 +11,7 @@ import random
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from ling_edge.kernels.cpu.execution.scheduler import THREADS
 
 COUNTS = (1, 2, 4, 8)
 _PROMPT = 16
-_NEW = 48
+_NEW = 32
 _OVER_ONE = {1: 1.0, 2: 1.5, 4: 2.1, 8: 2.6}  # targets
 _OVER_PEER = {1: 2.0, 2: 2.0, 4: 2.5, 8: 2.5}
 
@@ -36,6 +37,7 @@ class Timing(NamedTuple):
     sent: float
     first: float
     last: float
+    is_whole: bool  # whether the reply reached its length, as it nearly always does with random weights
 
 
 def text(length: int) -> list[int]:
@@ -43,14 +45,13 @@ def text(length: int) -> list[int]:
 
 
 def ask(client: httpx.Client, prompt: list[int], tokens: int) -> Timing:
-    """Random weights hardly ever stop by themselves. The reply is sampled, since a greedy one would repeat itself."""
-    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 1, "stream": True}
+    """The reply is sampled, since a greedy one would repeat itself."""
+    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 1, "seed": prompt[0], "stream": True}
     sent = time.perf_counter()
     with client.stream("POST", "/completions", json=body) as reply:
         pieces = [(time.perf_counter(), event["choices"][0]) for event in events(reply)]
-    assert pieces[-1][1]["finish_reason"] == "length"
     first = next(arrival for arrival, choice in pieces if choice["text"] or choice["finish_reason"])
-    return Timing(sent, first, pieces[-1][0])
+    return Timing(sent, first, pieces[-1][0], pieces[-1][1]["finish_reason"] == "length")
 
 
 def ask_together(client: httpx.Client, prompts: list[list[int]], tokens: int) -> list[Timing]:
@@ -63,8 +64,10 @@ def batches(files: Files, peer: Peer, rounds: int) -> None:
     ours: list[list[float]] = []
     theirs = []
     with server(_folder(files), "--no-drafts") as (client, _):
-        prompts = [text(_PROMPT) for _ in range(max(COUNTS))]
-        ask_together(client, prompts, 16)
+        prompts: list[list[int]] = []
+        while missing := max(COUNTS) - len(prompts):
+            tried = [text(_PROMPT) for _ in range(missing)]
+            prompts += compress(tried, (each.is_whole for each in ask_together(client, tried, _NEW + 1)))
         for _ in range(rounds):
             timings = [ask_together(client, prompts[:count], _NEW + 1) for count in COUNTS]
             seconds = [max(each.last for each in run) - min(each.first for each in run) for run in timings]

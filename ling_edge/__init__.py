@@ -49,13 +49,13 @@ def load(
     Raises DamagedModel if the model's files do not match their stored checksums.
     """
     # Imported here because torch takes a second, and `ling-edge --help` imports this package.
+    from ling_edge.cache_use import claim
     from ling_edge.chat.files import ChatFiles
     from ling_edge.chat.model import Model
     from ling_edge.engine.cache.prefix_cache import SNAPSHOT_BYTES
     from ling_edge.format.folder import ModelFolder
     from ling_edge.offload.plan import checked_context
     from ling_edge.quant.cache import runnable_folder
-    from ling_edge.quant.storage.usage import claim
     from ling_edge.runtime.devices import check_device
     from ling_edge.runtime.startup import Limits, start_engine
 

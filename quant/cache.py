@@ -12,6 +12,7 @@ from typing import NamedTuple, get_args
 
 from ling_edge.atomic import replacing
 from ling_edge.cache_folder import cache_path, cache_root
+from ling_edge.cache_use import note_use
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.manifest import MANIFEST, Manifest
 from ling_edge.progress import Notify, Progress
@@ -21,7 +22,6 @@ from ling_edge.quant.announcements import Confirm, announce_conversion, announce
 from ling_edge.quant.output.small_files import SmallFiles
 from ling_edge.quant.recipe import DEFAULT_BITS, EXPERTS_BY_BITS, Method, Recipe, experts_of
 from ling_edge.quant.sources.source import Source, Unreachable, hub_id, locate
-from ling_edge.quant.storage.usage import note_use
 from ling_edge.runtime.fit import Machine
 from ling_edge.runtime.startup import Limits
 

@@ -11,6 +11,7 @@ QUANT = [
     "cache",
     "convert",
     "conversion",
+    "storage",
     "export",
     "output",
     "allocation",

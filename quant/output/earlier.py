@@ -3,11 +3,13 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from ling_edge.format.manifest import FORMAT_VERSION, MANIFEST, Manifest
+from ling_edge.format.manifest import MANIFEST, Manifest
 from ling_edge.quant.output.journal import Journal
 from ling_edge.quant.output.reuse import find_recipes
 from ling_edge.quant.recipe import Recipe
 from ling_edge.quant.sources.source import Source
+
+_LAST_WITH_INT8_DEFAULT = 2  # the format version
 
 
 def recipe_in(folder: Path, source: Source, recipes: Collection[Recipe]) -> Recipe | None:
@@ -24,6 +26,6 @@ def recipe_in(folder: Path, source: Source, recipes: Collection[Recipe]) -> Reci
         fingerprints = [*journal.sources]
     else:
         return None
-    if version < FORMAT_VERSION:
+    if version <= _LAST_WITH_INT8_DEFAULT:
         recipes = [recipe.with_int8_default() for recipe in recipes]
     return next(iter(find_recipes(fingerprints, source, recipes).values()), None)

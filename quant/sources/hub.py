@@ -21,6 +21,7 @@ from huggingface_hub import (
 from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import tqdm
 
+from ling_edge.cache_use import claim, note_use
 from ling_edge.disk_space import explain_full_disk
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.integrity import remembered_checksums
@@ -30,7 +31,6 @@ from ling_edge.quant.sources.gguf import refuse_gguf_repository
 from ling_edge.quant.sources.hub_failures import DOWNLOADING, FIRST_CONTACT, NO_RETRIES, NotTheHub, Patience, request
 from ling_edge.quant.sources.shards import missing_shard
 from ling_edge.quant.sources.source import Source, Unreachable, is_needed, is_stamped
-from ling_edge.quant.storage.usage import claim, note_use
 
 _LISTING_SECONDS = 15
 _LONGEST_TIMEOUT = 24 * 60 * 60  # seconds

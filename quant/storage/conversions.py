@@ -4,12 +4,12 @@ import shutil
 from pathlib import Path
 
 from ling_edge.cache_folder import cache_root
+from ling_edge.cache_use import CONVERSION_NAME, is_locked
 from ling_edge.errors import LingEdgeError
 from ling_edge.format.manifest import MANIFEST
 from ling_edge.quant.output.folder import LOCK, MODEL, locked
 from ling_edge.quant.output.reuse import REPLACED, VARIANTS
 from ling_edge.quant.storage.entry import IN_USE, Entry
-from ling_edge.quant.storage.usage import CONVERSION_NAME, is_locked
 
 _BESIDE_THE_MODEL = (MANIFEST, LOCK, VARIANTS, f"{VARIANTS}.lock", REPLACED)
 _DESKTOP_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ling_edge.cache_use import is_claimed
 from ling_edge.errors import LingEdgeError, Setback
 from ling_edge.format.manifest import Manifest
-from ling_edge.quant.storage.usage import is_claimed
 
 IN_USE = "in use"
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ling_edge.cache_folder import cache_root
+from ling_edge.cache_use import is_locked
 from ling_edge.errors import LingEdgeError
 from ling_edge.quant.storage.conversions import conversions
 from ling_edge.quant.storage.downloads import downloads
 from ling_edge.quant.storage.entry import IN_USE, Entry, files_under, total_size
-from ling_edge.quant.storage.usage import is_locked
 
 _HASHED_NAME = re.compile(r"[0-9a-f]{32}[.-].+")
 

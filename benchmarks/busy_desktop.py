@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", type=Path)
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    folder = options.model or Files(WORK, Peer()).folder("tiny", "int4")
+    folder = options.model or Files(WORK, Peer()).folder("tiny", "int4", "int6")
     os.environ.pop("OMP_NUM_THREADS", None)
     cores = thread_count()
     with ExitStack() as stack:

@@ -41,19 +41,20 @@ class Case(NamedTuple):
     prompt: int = 512
     model: str = "tiny"
     experts: str = "int4"
-    ggufs: tuple[str, ...] = ("Q4_0",)
+    dense: str = "int6"
+    ggufs: tuple[str, ...] = ("Q4_K_M",)  # which llama.cpp runs faster than Q4_0
     deep: bool = False  # llama.cpp too decodes after the prompt. Otherwise it starts from nothing, which favours it.
     avx2: bool = False
 
 
 CASES = {
-    "tiny": Case({"prefill": 4.5, "decode": 1.9}, ggufs=("Q4_0", "Q4_K_M")),
+    "tiny": Case({"prefill": 4.5, "decode": 1.9}),
     "16": Case({"prefill": 2.5}, 16),
     "64": Case({"prefill": 2.5}, 64),
     "4096": Case({"prefill": 2.5}, 4096),
     "16K": Case({"decode": 2.0}, 16384, deep=True),
     "flash": Case({"prefill": 3.5, "decode": 1.7}, model="flash"),
-    "fp8": Case({"prefill": 2.0, "decode": 1.3}, experts="fp8", ggufs=("Q8_0",)),
+    "fp8": Case({"prefill": 2.0, "decode": 1.3}, experts="fp8", dense="int8", ggufs=("Q8_0",)),
     "avx2": Case({"prefill": 2.0, "decode": 1.3}, avx2=True),
 }
 
@@ -78,7 +79,7 @@ def bench(folder: Path, case: Case) -> dict[str, float]:
 
 
 def race(case: Case, files: Files, peer: Peer, count: int) -> dict[str, Any]:
-    folder = files.folder(case.model, case.experts)
+    folder = files.folder(case.model, case.experts, case.dense)
     ggufs = {kind: files.gguf(case.model, kind) for kind in case.ggufs}
     prompt = case.prompt if "prefill" in case.targets else 0
     new = NEW_TOKENS if "decode" in case.targets else 0
@@ -157,7 +158,7 @@ def main() -> None:
         elif name == "logits":
             results[name] = compare(files, peer)
         else:
-            results[name] = first_token(files.folder("tiny", "int4"))
+            results[name] = first_token(files.folder("tiny", "int4", "int6"))
         if options.json:
             headline = {key: value for key, value in results.get("tiny", {}).items() if key.endswith("_ratio")}
             options.json.write_text(json.dumps(headline | {"threads": THREADS, "cases": results}, indent=2))

@@ -15,6 +15,11 @@ from tools.make_checkpoint import make_checkpoint
 
 _MANUAL = " ".join(python_manual.values())
 _PYTHON = "import sys, ling_edge; model, n = ling_edge.load(sys.argv[1], 'cpu'), int(sys.argv[2]); "
+_TRANSFORMERS = """
+import sys, torch, transformers, ling_edge.transformers
+model, n = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]), int(sys.argv[2])
+model.generate(torch.tensor([[5]]), min_new_tokens=n, max_new_tokens=n)
+"""
 _SERVE = """
 import json, threading, urllib.request
 from ling_edge.server.access.policy import AccessPolicy
@@ -22,7 +27,7 @@ from ling_edge.server.defaults import RequestDefaults
 from ling_edge.server.running import listen, serving
 with listen("127.0.0.1", 0, AccessPolicy()) as socket, serving("", socket, AccessPolicy()) as service:
     threading.Thread(target=service.start(model, RequestDefaults()).run, daemon=True).start()
-    urllib.request.urlopen(f"http://127.0.0.1:{socket.getsockname()[1]}/v1/{path}", json.dumps(body).encode()).read()
+    urllib.request.urlopen(f"http://127.0.0.1:{socket.getsockname()[1]}/{path}", json.dumps(body).encode()).read()
 """
 
 
@@ -52,6 +57,8 @@ def cases(work: Path, times: int) -> dict[str, list[object]]:
         return ["-c", _PYTHON + code, small, count * times]
 
     turns = "[{'role': role, 'content': 'Hello'} for role in ['user', 'assistant'] * n]"
+    hello = "[{'role': 'user', 'content': 'Hello'}]"
+    tools = "[{'name': f'tool_{i}', 'parameters': {'properties': {'path': {'type': 'string'}}}} for i in range(n)]"
     return {
         "quantize --method fast, 4 layers": [*ling, "quantize", source, folder, *quick, "--portable"],
         "quantize, 4 layers": [*ling, "quantize", source, f"{out}-a", "--calibration", work / "text-1.txt"],
@@ -67,12 +74,29 @@ def cases(work: Path, times: int) -> dict[str, list[object]]:
         "generate, 1K tokens": python(
             "list(model.generate('a', max_tokens=n, logit_bias=dict.fromkeys(model.files.stops, -99)))", 1024
         ),
+        "chat, a list of 100": python(
+            "model.chat([[{'role': 'user', 'content': f'Say {i}.'}] for i in range(n)], max_tokens=16)", 100
+        ),
+        "transformers' generate, 256 tokens": ["-c", _TRANSFORMERS, small, 256 * times],
         "logits, 1K tokens": python("model.logits([5] * n)", 1024),
         "HTTP chat, 200 messages": python(
-            f"path, body = 'chat/completions', dict(messages={turns}, max_tokens=1){_SERVE}", 100
+            f"path, body = 'v1/chat/completions', dict(messages={turns}, max_tokens=1){_SERVE}", 100
         ),
+        "HTTP Messages, 200 messages": python(
+            f"path, body = 'v1/messages', dict(messages={turns}, max_tokens=1){_SERVE}", 100
+        ),
+        "HTTP Responses, 200 items": python(
+            f"path, body = 'v1/responses', dict(input={turns}, max_output_tokens=16){_SERVE}", 100
+        ),
+        "HTTP chat, 20 tools": python(
+            f"path, body = 'v1/chat/completions', dict(messages={hello}, tools={tools}, max_tokens=64){_SERVE}", 20
+        ),
+        "HTTP chat, 12 choices": python(
+            f"path, body = 'v1/chat/completions', dict(messages={hello}, n=n, max_tokens=64){_SERVE}", 12
+        ),
+        "HTTP tokenize, 100 KB": python(f"path, body = 'tokenize', dict(content='Some text ' * n){_SERVE}", 10_000),
         "HTTP echo, 1K tokens": python(
-            f"path, body = 'completions', dict(prompt=[5] * n, echo=True, logprobs=5){_SERVE}", 1024
+            f"path, body = 'v1/completions', dict(prompt=[5] * n, echo=True, logprobs=5){_SERVE}", 1024
         ),
     }
 

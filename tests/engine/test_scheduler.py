@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ling_edge.engine.scheduler import Scheduler
+from ling_edge.engine.cache.prefix_cache import MOST_SNAPSHOTS
 from ling_edge.kernels.interface import PAGE
 from tests.engine.fake_runner import BLOCKS, CHUNK, FakeRunner, digest
 
@@ -110,6 +111,14 @@ def test_a_short_request_gets_in_after_one_block_of_a_long_prompt_and_then_half_
         runner.step()
     assert runner.seconds - started == pytest.approx(20, abs=2)
     assert not long.ended
+
+
+def test_the_count_of_snapshots_is_bounded_however_small_they_are():
+    runner = FakeRunner(pages=2 * MOST_SNAPSHOTS)
+    for number in range(MOST_SNAPSHOTS + 5):
+        runner.add([number], 1)
+    runner.finish()
+    assert len(runner.memory.prefix_cache.snapshots) == MOST_SNAPSHOTS
 
 
 def test_parallel_caps_the_batch():

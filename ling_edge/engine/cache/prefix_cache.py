@@ -12,6 +12,7 @@ from ling_edge.engine.sequence import Sequence, Tokens
 from ling_edge.model.pool import Pool
 
 SNAPSHOT_BYTES = 500_000_000
+MOST_SNAPSHOTS = 256  # since every request looks through them all
 
 
 class Spacing(NamedTuple):
@@ -87,6 +88,8 @@ class PrefixCache:
         return own + pages * self._pool.page_bytes
 
     def trim(self, ceiling: float = math.inf) -> None:
+        while len(self.snapshots) > MOST_SNAPSHOTS:
+            self._drop(self.snapshots[0])
         while len(self.snapshots) > 1 and self.size() > min(self.budget, ceiling):
             self._drop(self.snapshots[0])
 

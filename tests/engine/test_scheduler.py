@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ling_edge.engine.scheduler import Scheduler
 from ling_edge.engine.cache.prefix_cache import MOST_SNAPSHOTS
+from ling_edge.engine.scheduler import Scheduler
 from ling_edge.kernels.interface import PAGE
 from tests.engine.fake_runner import BLOCKS, CHUNK, FakeRunner, digest
 

@@ -4,21 +4,17 @@ import bisect
 import enum
 import itertools
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-import numpy as np
 from torch import Tensor
 
-from ling_edge.engine.cache import disk
+from ling_edge.engine.cache.marks import is_landmark, place_marks, shared_ahead
 from ling_edge.engine.cache.memory import Memory
 from ling_edge.engine.sequence import ContextFull, NotFinite, Sequence
 
 _ARRIVAL = attrgetter("number")
-_KDA_CHUNK = 16  # tokens; a GPU's prefill keeps its bits if it is cut only after whole ones
-_MOST_BRANCHES = 3  # that get a snapshot in one chunk, since their states are outside any budget until it ends
 _LAST_CHUNK_WEIGHT = 0.25  # of its time, so that a burst of short prompts soon decodes as one batch
 
 
@@ -156,7 +152,7 @@ class Scheduler:
     def _should_follow(self, sequence: Sequence) -> bool:
         """Says whether it is worth waiting for an earlier prompt that is being read to pass their common prefix."""
         leaders = (each for each in self.running if each.number < sequence.number)
-        shared = max((self._shared_ahead(leader, sequence) for leader in leaders), default=0)
+        shared = max((shared_ahead(leader, sequence) for leader in leaders), default=0)
         if not shared:
             return False
         gain = shared - self.memory.reusable_length(sequence)
@@ -164,19 +160,6 @@ class Scheduler:
             return gain > 0
         spacing = self.memory.prefix_cache.spacing
         return shared >= spacing.least_shared and gain >= spacing.least_gap
-
-    def _shared_ahead(self, leader: Sequence, follower: Sequence) -> int:
-        """Returns the length of a common prefix that the follower could start from, if the leader has yet to end it."""
-        if leader.generated or follower.generated or follower.extras.prompt_logits:
-            return 0
-        if leader.extras.cache_salt != follower.extras.cache_salt or follower.exact > leader.exact:
-            return 0
-        both = min(len(leader.prompt), len(follower.prompt))
-        differences = np.flatnonzero(leader.prompt[:both] != follower.prompt[:both])
-        shared = int(differences[0]) if len(differences) else both
-        if not follower.can_resume(shared, has_hidden_states=shared == len(leader.prompt)):
-            shared -= 1
-        return shared if shared > leader.length else 0
 
     def _choices(self) -> dict[_Turn, list[Sequence]]:
         choices = {}
@@ -234,38 +217,9 @@ class Scheduler:
         if sequence not in self._chunks:
             start = sequence.length
             end = min(start + self._chunk_at(start), sequence.prefill_end)
-            self._chunks[sequence] = Chunk(sequence, start, end, self._marks(sequence, start, end))
+            marks = place_marks(sequence, end, self.waiting, self.memory.prefix_cache.spacing)
+            self._chunks[sequence] = Chunk(sequence, start, end, marks)
         return self._chunks[sequence]
-
-    def _marks(self, sequence: Sequence, start: int, end: int) -> list[int]:
-        """Places a chunk's snapshots.
-
-        They go after the first message, which other conversations share, before the last two, where waiting prompts
-        branch off, now and then in a long prompt, and at its end, since the next turn may render the reply differently.
-        """
-        if sequence.generated or start == end:
-            return []
-        spacing = self.memory.prefix_cache.spacing
-        prompt_length = len(sequence.prompt)
-        marks = [sequence.saved_length]
-        boundaries = _boundaries(sequence)
-        for place in boundaries[:1] + boundaries[1:][-2:]:
-            if max(start + 1, marks[-1] + spacing.least_gap) <= place <= end:
-                marks.append(place)
-        due = marks[-1] + max(spacing.interval, end // 8)
-        if end == prompt_length or due <= end < prompt_length - spacing.interval // 2:
-            marks.append(end)
-        marks[0] = start
-        for shared in self._branches(sequence, max(start + 1, spacing.least_shared), end + _KDA_CHUNK):
-            cut = max(mark for mark in marks if mark <= shared)
-            marks.append(end if shared >= end else shared - (shared - cut) % _KDA_CHUNK)
-        return sorted(set(marks) - {start})
-
-    def _branches(self, leader: Sequence, first: int, end: int) -> list[int]:
-        """Returns the lengths in that range at which the most waiting prompts part from the leader's, rising."""
-        lengths = (self._shared_ahead(leader, each) for each in self.waiting)
-        followers = Counter(length for length in lengths if first <= length < end)
-        return sorted(length for length, _ in followers.most_common(_MOST_BRANCHES))
 
     def _finish(self, chunk: Chunk) -> None:
         sequence = chunk.sequence
@@ -276,16 +230,8 @@ class Scheduler:
         sequence.report_reading()
         memory.note_written()
         for mark in chunk.marks:
-            ends_prompt = mark == len(sequence.prompt)
             snapshot = memory.save(sequence, mark, chunk.states.get(mark))
             if memory.disk:
-                was_long = mark - (sequence.cached_length or 0) >= disk.GAP
-                memory.disk.offer(
-                    snapshot, is_landmark=(ends_prompt and was_long) or [mark] == _boundaries(sequence)[:1]
-                )
+                memory.disk.offer(snapshot, is_landmark(sequence, mark))
         if not sequence.generated and memory.ram and not memory.ram.allows(len(sequence.pages)):
             self._give_up(sequence)
-
-
-def _boundaries(sequence: Sequence) -> list[int]:
-    return sorted(place for place in sequence.extras.boundaries if 0 < place < len(sequence.prompt))

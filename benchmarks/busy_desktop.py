@@ -14,8 +14,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
-from benchmarks.cpu_files import Files
-from benchmarks.peer import WORK, Peer
+from benchmarks.support.cpu_files import Files
+from benchmarks.support.peer import WORK, Peer
 from ling_edge.kernels.cpu.execution.cores import thread_count
 
 # It answers each line of its input with the speed of one short reply.

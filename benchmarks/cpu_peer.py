@@ -22,8 +22,8 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import ling_edge
-from benchmarks.cpu_files import Files
-from benchmarks.peer import AVX2, WORK, Peer
+from benchmarks.support.cpu_files import Files
+from benchmarks.support.peer import AVX2, WORK, Peer
 from ling_edge.kernels.cpu.codegen.isa import ISA
 from ling_edge.kernels.cpu.execution.scheduler import THREADS
 from ling_edge.quant.evaluation.trace import compare_logits

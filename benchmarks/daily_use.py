@@ -18,9 +18,9 @@ from unittest.mock import patch
 import torch
 
 import ling_edge
-from benchmarks.cpu_files import Files
-from benchmarks.peer import WORK, Peer
-from benchmarks.serving import events, server
+from benchmarks.support.cpu_files import Files
+from benchmarks.support.peer import WORK, Peer
+from benchmarks.support.serving import events, server
 from ling_edge.engine import speculation
 from ling_edge.engine.engine import Engine
 from ling_edge.engine.sampling import Sampling

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.granite import MODEL as GRANITE
-from benchmarks.granite import download
+from benchmarks.support.granite import MODEL as GRANITE
+from benchmarks.support.granite import download
 from ling_edge.engine.sampling import Sampler, Sampling
 from ling_edge.format.architecture import WIDTH_STEP
 from ling_edge.format.head import vocabulary_rows

@@ -19,9 +19,9 @@ from unittest.mock import patch
 
 import httpx2 as httpx
 
-from benchmarks.cpu_files import Files
-from benchmarks.peer import WORK, Peer
-from benchmarks.serving import events, server
+from benchmarks.support.cpu_files import Files
+from benchmarks.support.peer import WORK, Peer
+from benchmarks.support.serving import events, server
 from ling_edge.kernels.cpu.execution.scheduler import THREADS
 
 COUNTS = (1, 2, 4, 8)

@@ -22,9 +22,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 import ling_edge
-from benchmarks.expert_methods import DEFAULT, METHODS, PEERS, Layer, name_for
-from benchmarks.granite import MODEL, HiddenStates, open_granite
-from benchmarks.peer import VERSION, WORK, Peer
+from benchmarks.support.expert_methods import DEFAULT, METHODS, PEERS, Layer, name_for
+from benchmarks.support.granite import MODEL, HiddenStates, open_granite
+from benchmarks.support.peer import VERSION, WORK, Peer
 from ling_edge.atomic import replacing
 from ling_edge.quant.calibration.fast_matmul import FastCpuMatmul
 from ling_edge.quant.evaluation import intervals

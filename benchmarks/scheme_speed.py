@@ -20,8 +20,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.cpu_files import Files
-from benchmarks.peer import AVX2, WORK, Peer
+from benchmarks.support.cpu_files import Files
+from benchmarks.support.peer import AVX2, WORK, Peer
 from ling_edge.engine.engine import Engine
 from ling_edge.engine.sampling import Sampling
 from ling_edge.engine.sequence import Extras, Usage

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.expert_methods import PEERS, name_for
+from benchmarks.support.expert_methods import PEERS, name_for
 
 _OURS = "#0b62c4"
 _THEIRS = "#b3541e"

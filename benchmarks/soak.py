@@ -21,7 +21,7 @@ import httpx2 as httpx
 import psutil
 
 import ling_edge
-from benchmarks.serving import events
+from benchmarks.support.serving import events
 from ling_edge.chat.model import Model
 from ling_edge.cli.demo import WEATHER_QUESTION, WEATHER_TOOL
 from ling_edge.engine.engine import Engine

@@ -20,8 +20,8 @@ from rich.filesize import decimal
 from torch import Tensor
 
 import ling_edge
-from benchmarks.cpu_files import CHECKPOINTS, Files
-from benchmarks.peer import WORK, Peer
+from benchmarks.support.cpu_files import CHECKPOINTS, Files
+from benchmarks.support.peer import WORK, Peer
 from ling_edge.progress import no_progress
 from ling_edge.runtime.speed import peak_ram_bytes, timed_run
 

@@ -18,9 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.expert_methods import PEERS, Layer
-from benchmarks.granite import HiddenStates, download, open_granite
-from benchmarks.peer import WORK, Peer
+from benchmarks.support.expert_methods import PEERS, Layer
+from benchmarks.support.granite import HiddenStates, download, open_granite
+from benchmarks.support.peer import WORK, Peer
 from ling_edge.format.head import with_mean
 from ling_edge.format.schemes import INT5, INT6, INT8, ROTATED, TRELLISES, Matrix, Scheme
 from ling_edge.kernels.cpu.backend import CpuBackend

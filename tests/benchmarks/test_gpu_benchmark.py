@@ -7,14 +7,15 @@ import torch
 
 pytest.importorskip("triton")
 
-from benchmarks import gpu, gpu_models
+from benchmarks.gpu.models import Bench
+from benchmarks.gpu.rows import run
 from ling_edge.offload.plan import Memory, make_plan
 from tests.support.backends import make_backend
 from tests.support.sweep import sweep
 from tools.configs import build_config, widths
 
 
-class SmallBench(gpu_models.Bench):
+class SmallBench(Bench):
     """Runs the rows on two narrow layers, and runs a timed kernel only once."""
 
     def config(self, model):
@@ -45,7 +46,7 @@ def test_a_row_is_measured_and_saved(row, tmp_path):
         steps=1,
         tuning=backend.tuning,
     )
-    assert gpu.run(bench, [row], tmp_path / "rows.json")
+    assert run(bench, [row], tmp_path / "rows.json")
     figures = json.loads((tmp_path / "rows.json").read_text())["rows"][row]
     assert figures.keys() > {"target", "seconds"}
     assert "skipped" not in figures

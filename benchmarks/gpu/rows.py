@@ -20,9 +20,9 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import gpu_kernels, gpu_models
-from benchmarks.gpu_models import Bench, Figures
-from benchmarks.gpu_offload import offloaded
+from benchmarks.gpu import kernels, models
+from benchmarks.gpu.models import Bench, Figures
+from benchmarks.gpu.offload import offloaded
 from ling_edge.format.schemes import TRELLISES
 from ling_edge.offload.plan import DoesNotFit
 from ling_edge.runtime.devices import cuda_obstacle
@@ -49,7 +49,7 @@ class Row(NamedTuple):
 
 def correctness(bench: Bench) -> Figures:
     """Runs the GPU's tests, the slow matrices included."""
-    paths = [str(Path(__file__).parents[1] / "tests" / name) for name in TESTS]
+    paths = [str(Path(__file__).parents[2] / "tests" / name) for name in TESTS]
     selection = ["-m", "", "-k", "not (cpu or reference or wide or doctor)"]
     result = subprocess.run([sys.executable, "-m", "pytest", "-q", *selection, *paths])
     return {"passed": result.returncode == 0}
@@ -57,18 +57,18 @@ def correctness(bench: Bench) -> Figures:
 
 ROWS = {
     "correctness": Row(correctness, "passed"),
-    "tiny": Row(partial(gpu_models.resident, model="tiny"), "decode 900"),
-    "flash": Row(partial(gpu_models.resident, model="flash"), "decode 450"),
-    "flash-3-bits": Row(partial(gpu_models.resident, model="flash", experts=TRELLISES[3]), "decode 450"),
+    "tiny": Row(partial(models.resident, model="tiny"), "decode 900"),
+    "flash": Row(partial(models.resident, model="flash"), "decode 450"),
+    "flash-3-bits": Row(partial(models.resident, model="flash", experts=TRELLISES[3]), "decode 450"),
     "3-bits-24-56": Row(partial(offloaded, bits=3, gpu=24e9, ram=56e9), "decode 250; prefill of 8K 7,500"),
     "3-bits-12-56": Row(partial(offloaded, bits=3, gpu=12e9, ram=56e9), "decode 130"),
     "2.5-bits-32": Row(partial(offloaded, bits=2.5, gpu=32e9, drafts=True), "decode 400, and 540 with drafts"),
     "int4-32": Row(partial(offloaded, bits=4.5, gpu=32e9), "decode 220"),
     "2-bits-12-files": Row(partial(offloaded, bits=2, gpu=12e9, ram=16e9), "none: nothing is pinned"),
-    "moe": Row(gpu_kernels.moe, "0.70 of the bandwidth"),
-    "dense": Row(gpu_kernels.dense, "0.70 of the bandwidth"),
-    "kda": Row(gpu_kernels.kda, "2 and 1.2 times flash-linear-attention"),
-    "transformers": Row(gpu_models.baseline, "none: it is tiny's baseline"),
+    "moe": Row(kernels.moe, "0.70 of the bandwidth"),
+    "dense": Row(kernels.dense, "0.70 of the bandwidth"),
+    "kda": Row(kernels.kda, "2 and 1.2 times flash-linear-attention"),
+    "transformers": Row(models.baseline, "none: it is tiny's baseline"),
 }
 
 
@@ -127,7 +127,3 @@ def main() -> None:
     bench.every_share = options.every_share
     passed = run(bench, options.rows or list(ROWS), options.json)
     sys.exit(0 if passed else 1)
-
-
-if __name__ == "__main__":
-    main()

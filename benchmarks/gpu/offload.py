@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_models import Bench, Figures, batched_speeds, peak_bytes, prefill_speed
+from benchmarks.gpu.models import Bench, Figures, batched_speeds, peak_bytes, prefill_speed
 from ling_edge.engine.engine import Engine
 from ling_edge.engine.sampling import Sampling
 from ling_edge.engine.sequence import Usage

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.ggml import Ggml
+from benchmarks.support.ggml import Ggml
 from ling_edge.cache_folder import cache_root
 from ling_edge.format.architecture import Architecture
 from ling_edge.format.json_file import read_json

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.peer import Peer
+from benchmarks.support.peer import Peer
 from tools.configs import Config
 from tools.make_checkpoint import make_checkpoint, write_all_but_weights
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_models import Bench, Figures
+from benchmarks.gpu.models import Bench, Figures
 from ling_edge.format.architecture import HEAD
 from ling_edge.format.schemes import FP8, INT4, INT6, INT8, TRELLISES
 from ling_edge.kernels.interface import DECODE_TOKENS, KdaState, KdaWeights

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from benchmarks.granite import Expert, HiddenStates
-from benchmarks.peer import Peer
+from benchmarks.support.granite import Expert, HiddenStates
+from benchmarks.support.peer import Peer
 from ling_edge.format.schemes import FP8, INT4, ROTATED, SHIFTED, TRELLISES, Matrix, Scheme
 from ling_edge.quant.calibration.hessians import CalibrationInputs, Hessians
 from ling_edge.quant.rounding.experts import round_experts

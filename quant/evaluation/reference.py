@@ -24,8 +24,8 @@ from ling_edge.progress import Progress
 from ling_edge.quant.calibration.fast_matmul import FastCpuMatmul, multiplied_in_float32, widened
 from ling_edge.quant.evaluation.plain_modules import bailing
 from ling_edge.quant.evaluation.trace import Head, Trace, sampled_rows
-from ling_edge.quant.export.config import acceptable_to_transformers
 from ling_edge.quant.sources.checkpoint import Checkpoint
+from ling_edge.quant.sources.config import acceptable_to_transformers
 
 BATCH_TOKENS = 24_576  # per pass of the reference over its weights; this bounds memory on long texts
 _ATTENTION_TOKENS = 512  # of a sequence at a time, over transformers' cache of those before them

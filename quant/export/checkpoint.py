@@ -18,11 +18,11 @@ from ling_edge.format.schemes import BF16, FP8, INT4
 from ling_edge.format.tensors import Kind, Stored, stored_files
 from ling_edge.format.verification import TOOL_TEMPLATE
 from ling_edge.progress import Notify, Progress, no_notices, no_progress
-from ling_edge.quant.export.config import acceptable_to_transformers
 from ling_edge.quant.export.encodings import ENCODINGS, Encoding, quantization_config
 from ling_edge.quant.export.unpack import expert_matrices, plain_tensors
 from ling_edge.quant.output.folder import Contents, leftovers, remove_leftovers, writing
 from ling_edge.quant.output.writer import LazyTensor, write_safetensors
+from ling_edge.quant.sources.config import acceptable_to_transformers
 from ling_edge.quant.sources.shards import INDEX
 from ling_edge.quant.sources.source import Source
 

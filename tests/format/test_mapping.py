@@ -14,8 +14,11 @@ import pytest
 
 import ling_edge
 from ling_edge import DamagedModel
+from ling_edge.engine.sampling import Sampling
+from ling_edge.engine.sequence import Extras, Usage
 from tests.support.damage import flip_byte
 from tests.support.files import edit_json
+from tests.support.waiting import wait_for
 
 
 def replace_by_rename(path):
@@ -66,12 +69,15 @@ def test_an_overwrite_between_turns_stops_this_and_every_later_one(path, keep_mt
 
 @pytest.mark.parametrize("pause", [0, 1])
 def test_an_overwrite_during_a_reply_is_found_within_a_second_and_at_the_end(path, pause):
-    pieces = ling_edge.load(path.parent, "cpu").generate("1, 2, 3,", max_tokens=2 + 100 * pause, temperature=0)
-    next(pieces)
+    engine = ling_edge.load(path.parent, "cpu").engine
+    sampling = Sampling(0, max_tokens=2 + 100 * pause)
+    tokens = engine.generate([1, 2, 3], sampling, (), Usage(), extras=Extras(lead=1))
+    wait_for(lambda: any(each.paused for each in engine.scheduler.running))
     flip_byte(path)
     time.sleep(pause)
+    next(tokens)  # which was drawn before
     with pytest.raises(DamagedModel):
-        next(pieces)
+        next(tokens)
 
 
 def test_an_overwrite_during_the_start_is_found(path):

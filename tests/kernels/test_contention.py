@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from ling_edge.chat.model import Hooks
 from ling_edge.kernels.cpu.execution.contention import CpuTimes, ThreadBudget, read_cpu_times
-from tests.server.harness import wait_for
+from tests.support.waiting import wait_for
 
 
 class Desktop:

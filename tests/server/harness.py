@@ -4,7 +4,6 @@ import http.client
 import json
 import socket
 import threading
-import time
 from contextlib import ExitStack, contextmanager
 
 import anthropic
@@ -17,8 +16,7 @@ from ling_edge.server.access.policy import AccessPolicy
 from ling_edge.server.defaults import RequestDefaults
 from ling_edge.server.limits import ServerLimits
 from ling_edge.server.running import listen, serving
-
-PATIENCE = 60  # seconds, after which a wait is a failure
+from tests.support.waiting import PATIENCE
 
 
 class ScriptedEngine(Engine):
@@ -144,13 +142,6 @@ def response_on(connection):
     response = http.client.HTTPResponse(connection)
     response.begin()
     return response
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def user(text):

@@ -11,7 +11,8 @@ import httpx2 as httpx
 import pytest
 
 import ling_edge
-from tests.server.harness import PATIENCE, response_on, send, user
+from tests.server.harness import response_on, send, user
+from tests.support.waiting import PATIENCE
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send these signals.")
 

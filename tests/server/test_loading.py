@@ -10,8 +10,9 @@ import anthropic
 import openai
 import pytest
 
-from tests.server.harness import PATIENCE, answer, answering, loading, user
+from tests.server.harness import answer, answering, loading, user
 from tests.support.command import refused
+from tests.support.waiting import PATIENCE
 
 
 def test_it_answers_with_its_progress_until_it_is_ready(model):

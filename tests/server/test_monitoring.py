@@ -14,7 +14,8 @@ from ling_edge.server.monitoring.log_format import logging_to
 from ling_edge.server.monitoring.record import RequestRecord
 from ling_edge.server.monitoring.request_log import log_request
 from ling_edge.server.monitoring.stderr import BackgroundWriter
-from tests.server.harness import PATIENCE, loading, running, send, user, wait_for
+from tests.server.harness import loading, running, send, user
+from tests.support.waiting import PATIENCE, wait_for
 
 
 @pytest.fixture

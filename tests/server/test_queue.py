@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from ling_edge.chat.model import Model
-from tests.server.harness import PATIENCE, connect, response_on, running, send, wait_for
+from tests.server.harness import connect, response_on, running, send
+from tests.support.waiting import PATIENCE, wait_for
 
 # 12 MB of echoes, which is more than the sockets' buffers hold.
 LARGE = {"prompt": "<|role_end|>" * 8000, "echo": True, "max_tokens": 1, "n": 128}

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from ling_edge.server.routes import Route
-from tests.server.harness import PATIENCE, loading, running, send, user
+from tests.server.harness import loading, running, send, user
+from tests.support.waiting import PATIENCE
 
 ANTHROPIC_ROUTES = (Route.MESSAGES, Route.COUNT_TOKENS)
 QUESTIONS = {

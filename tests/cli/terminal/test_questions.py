@@ -12,7 +12,8 @@ import sys
 from ling_edge.cli.terminal.questions import confirm_long_work
 from ling_edge.server.monitoring.stderr import nonblocking_stderr
 with nonblocking_stderr():
-    print("answers", [confirm_long_work("Go?", float(patience) or None) for patience in sys.argv[1:]])
+    answers = [confirm_long_work("Go?", float(patience) or None) for patience in sys.argv[1:]]
+print("answers", answers)
 """
 
 

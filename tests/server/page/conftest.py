@@ -7,8 +7,8 @@ from playwright.sync_api import expect, sync_playwright
 
 pytest.register_assert_rewrite("tests.server.page.driver")
 
-from tests.server.harness import PATIENCE  # noqa: E402
 from tests.server.page.driver import Script, Window  # noqa: E402
+from tests.support.waiting import PATIENCE  # noqa: E402
 
 OFFLINE_FLAGS = [
     "--disable-background-networking",

@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
 
-from tests.server.harness import PATIENCE
+from tests.support.waiting import PATIENCE
 
 
 class Script:

@@ -19,6 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from ling_edge.engine.engine import WARM_UP_TOKENS
 from ling_edge.engine.sampling import Sampler, Sampling
 from ling_edge.format.schemes import BF16, BY_CODE, FP8, INT4
 from ling_edge.format.tensors import expert_tensors
@@ -133,7 +134,7 @@ def compile_all(capability: int, recipes: list[Recipe], models: list[str]) -> It
         return backend.launched
 
     decode = launched((1,))
-    warm_up = launched((1, DECODE_TOKENS + 1))
+    warm_up = launched((WARM_UP_TOKENS, 1))
     launched(OTHER_LENGTHS)
     for key, compiled in backend.compiled.items():
         yield resources(compiled) | {"capability": capability, "decode": key in decode, "in_warm_up": key in warm_up}

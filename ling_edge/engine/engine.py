@@ -34,6 +34,7 @@ from ling_edge.model.state import State
 from ling_edge.offload.host.mailbox import Stalled
 from ling_edge.progress import Progress, no_progress
 
+WARM_UP_TOKENS = DECODE_TOKENS + 2  # the fewest that take the prefill's kernels in the MTP layer too, which skips one
 _PLAIN = Extras()
 _USUAL_SPACING = Spacing()
 
@@ -175,7 +176,7 @@ class Engine:
         """Compiles a GPU's kernels now, so that the first reply neither stalls nor is timed with that."""
         model = self.model
         state = self.lend_state()
-        tokens = min(DECODE_TOKENS + 1, self.context - 1)
+        tokens = min(WARM_UP_TOKENS, self.context - 1)
         model.forward(model.embed([0] * tokens).to(model.backend.device), state)
         sampler = Sampler(Sampling(), self.bias, (), 1)
         passes = self.decoder.passes

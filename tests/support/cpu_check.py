@@ -28,7 +28,8 @@ if __name__ == "__main__":
     test_kernels.test_feed_forward(backend, 7, SHIFTED, INT8)
     test_kernels.test_route(backend, 35, 128, -2.0)
     test_kernels.test_kda(backend, 33)
-    for case in ((3, 62, 2), (2, 330, 20), (37, 100, 3)):
+    test_kernels.test_kda_step_advances_only_the_slots_whose_runs_say_so(backend, "a draft between steps")
+    for case in ((3, (62,), 2), (2, (330, 7), 20), (70, (100,), 3)):
         test_kernels.test_attend(backend, *case)
     for scheme in (INT8, INT6):
         test_shortlist.test_whatever_can_be_drawn_is_scored_exactly(scheme, 6, 0.5, 2)

@@ -51,8 +51,10 @@ class EngineDraws:
     ) -> None:
         """`width` is the padded length of the prompts, from which transformers counts its lengths."""
         engine = model.engine
+        is_greedy = not config.do_sample or config.top_p == 0  # a top-p of 0 leaves only the likeliest token
+        temperature = 1 if config.temperature is None else config.temperature
         sampling = Sampling(
-            temperature=config.temperature if config.do_sample else 0,
+            temperature=0 if is_greedy else temperature,
             top_k=config.top_k or 0,
             top_p=config.top_p or 1,
             repetition_penalty=config.repetition_penalty or 1,

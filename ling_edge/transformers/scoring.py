@@ -45,9 +45,9 @@ def batch_logits(engine: Engine, rows: list[Row], kept: Tensor) -> Tensor:
 
 
 def next_labels(labels: Tensor, rows: list[Row], width: int, kept: Tensor) -> Tensor:
-    """Returns the label that each kept column predicts. Padding predicts nothing."""
+    """Returns the label that each kept column predicts. Padding predicts nothing, and is not predicted."""
     if labels.shape != (len(rows), width):
         raise LingEdgeError(f"labels has the shape {list(labels.shape)}, and must have that of input_ids.")
     shifted = F.pad(labels.cpu()[:, 1:], (0, 1), value=_IGNORED)[:, kept]
-    is_token = torch.stack([torch.isin(kept, row.columns) for row in rows])
-    return shifted.masked_fill(~is_token, _IGNORED)
+    is_scored = torch.stack([torch.isin(kept, row.columns) & torch.isin(kept + 1, row.columns) for row in rows])
+    return shifted.masked_fill(~is_scored, _IGNORED)

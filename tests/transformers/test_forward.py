@@ -35,6 +35,12 @@ def test_the_loss_is_the_mean_over_real_tokens(model, batch):
     torch.testing.assert_close(last, torch.cat([each[-2:] for each in losses]).mean(), atol=0.02, rtol=0)
 
 
+def test_padding_on_the_right_adds_nothing_to_the_loss(model):
+    mask = torch.tensor([[1, 1, 1, 0, 0]])
+    padded = model(TOKENS[:, :5], mask, labels=TOKENS[:, :5])
+    torch.testing.assert_close(padded.loss, model(TOKENS[:, :3], labels=TOKENS[:, :3]).loss)
+
+
 def test_moving_or_casting_changes_nothing(model):
     assert model.to("cpu", torch.bfloat16).half().eval() is model
     assert model.dtype == torch.float32

@@ -95,6 +95,12 @@ def test_scores_are_what_transformers_filters_leave(model, batch):
         assert scores.gather(1, tokens[:, None]).isfinite().all()
 
 
+@pytest.mark.parametrize("options", [{"temperature": 9.0, "top_p": 0.0}, {"temperature": None, "top_k": 1}])
+def test_sampling_from_only_the_likeliest_token_is_greedy(model, batch, options):
+    greedy = model.generate(**batch, max_new_tokens=6)
+    assert model.generate(**batch, max_new_tokens=6, do_sample=True, **options).equal(greedy)
+
+
 @both_ways
 def test_sampling_follows_the_seed_and_differs_between_rows(model, batch, way):
     def sample(seed):

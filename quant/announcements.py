@@ -74,7 +74,11 @@ def announce_spare_download(source: Source, notify: Notify) -> None:
         return
     from ling_edge.quant.storage.downloads import downloads  # local models start without the hub client
 
-    for download in downloads():
+    try:
+        kept = downloads()
+    except (LingEdgeError, OSError):  # a fault in another program's download must not keep the model from starting
+        return
+    for download in kept:
         if download.name == repository[1] and download.freeable:
             notify(
                 f"The model runs without its download, so `ling-edge rm {download.name}` can free "

@@ -58,7 +58,13 @@ def downloads() -> list[Download]:
     """Other models in the hub's cache are left out, and so is a repository of which only small files were fetched."""
     if not hub_cache_folder().is_dir():
         return []
-    cache = scan_cache_dir(hub_cache_folder())
+    try:
+        cache = scan_cache_dir(hub_cache_folder())
+    except UnicodeDecodeError:
+        raise LingEdgeError(
+            f"A `refs` folder in {hub_cache_folder()} holds a file that is not text, such as the `._main` that macOS "
+            "leaves on some disks. Delete that file, and try again."
+        ) from None
     found = [Download(cache, repository) for repository in cache.repos if _is_ling(repository)]
     return sorted((download for download in found if download.holds_weights), key=lambda download: download.name)
 

@@ -101,7 +101,7 @@ def conversions_of(source: str) -> list[str]:
 
 
 def _not_kept(name: str) -> LingEdgeError:
-    if name and Path(name).expanduser().exists():
+    if name and Path(name).exists():
         return LingEdgeError(
             f"{name} is not something that ling-edge keeps, and `rm` never deletes your own files. "
             "`ling-edge list` shows what it can delete."

@@ -91,7 +91,7 @@ def test_nothing_is_deleted_without_a_yes(conversion, monkeypatch):
 
 def test_a_users_own_folders_and_files_are_never_deleted(conversion, tmp_path):
     own = [shutil.copytree(conversion, path) for path in (cache_root() / "mine", tmp_path / NAME)]
-    for name in (*own, "mine", f"../{NAME}", cache_root(), ".", "", "/"):
+    for name in (*own, "mine", f"../{NAME}", cache_root(), ".", "", "/", "~no-such-user"):
         refused("rm", name, "--yes")
     assert "never deletes your own" in refused("rm", own[1], "--yes")
     (conversion / "notes.txt").touch()
@@ -164,3 +164,12 @@ def test_references_prompts_and_stray_shards_are_listed_and_freed():
     assert ling("rm", "references", "prompts", "shards", "--yes").out.count("freed 3.0 kB") == 3
     assert not listed()
     assert (cache_root() / "prompts" / "mine.txt").exists()
+
+
+def test_a_stray_binary_file_among_the_hubs_refs_is_explained_and_stops_no_conversion(hub, release, tmp_path):
+    for name in ("refs", "snapshots"):
+        (tmp_path / "hub" / "models--org--other" / name).mkdir(parents=True)
+    (tmp_path / "hub" / "models--org--other" / "refs" / "._main").write_bytes(b"\xb0\xff")
+    assert "._main" in refused("list")
+    hub.publish("org/least", release)
+    assert runnable_folder("org/least", "cpu", no_notices, no_progress, method="fast").is_dir()

@@ -48,7 +48,7 @@ def seeded_and_sandboxed(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setenv("LING_EDGE_CACHE", str(tmp_path / "cache"))
     yield
-    engine_thread().call(tuple)  # a cancelled generation's last pass must not run into the next test
+    engine_thread().drain()  # a cancelled generation's last pass must not run into the next test
 
 
 @pytest.fixture(scope="session")

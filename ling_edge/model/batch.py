@@ -59,6 +59,4 @@ class Batch:
         upload(self._table.view(-1), table)
 
     def cache(self, layer: int) -> LatentCache:
-        pool = self.pool
-        positions = self._mtp_positions if layer == pool.architecture.layers else self.positions
-        return LatentCache(pool.entries[layer], pool.rotations, pool.page_table, self.slots, positions)
+        return self.pool.cache(layer, self.slots, self.positions, self._mtp_positions)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ling_edge.format.architecture import HEAD, ROPE, TAPS, Architecture
 from ling_edge.format.rope import rotation_table
-from ling_edge.kernels.interface import CACHE_WIDTH, PAGE, Backend, KdaState
+from ling_edge.kernels.interface import CACHE_WIDTH, PAGE, Backend, KdaState, LatentCache
 
 _ROTATION_STEP = 1024  # positions whose rotations are computed at a time
 
@@ -75,6 +75,11 @@ class Pool:
     def split(self, states: Tensor) -> dict[int, Tensor]:
         """Returns each layer's part of one recurrent state, or of several."""
         return dict(zip(self._sizes, states.split(list(self._sizes.values()), dim=-1), strict=True))
+
+    def cache(self, layer: int, slots: Tensor, positions: Tensor, mtp_positions: Tensor) -> LatentCache:
+        """Returns a layer's cache for one pass. The MTP layer has positions of its own, since it is a row behind."""
+        own_positions = mtp_positions if layer == self.architecture.layers else positions
+        return LatentCache(self.entries[layer], self.rotations, self.page_table, slots, own_positions)
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
         """Makes these the pages of the slot's sequence, from its page `first` on."""

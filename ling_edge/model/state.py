@@ -45,9 +45,7 @@ class State:
         return KdaState(window[self.slot], memory[self.slot])
 
     def cache(self, layer: int) -> LatentCache:
-        pool = self.pool
-        positions = self._mtp_positions if layer == pool.architecture.layers else self.positions
-        return LatentCache(pool.entries[layer], pool.rotations, pool.page_table, self._slots, positions)
+        return self.pool.cache(layer, self._slots, self.positions, self._mtp_positions)
 
     def advance(self, tokens: int) -> None:
         self.length += tokens

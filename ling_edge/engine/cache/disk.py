@@ -71,11 +71,12 @@ class DiskCache:
         length = len(snapshot.tokens)
         if length < LEAST_LENGTH:
             return
-        stored_length, _, _ = next(self._states_of(snapshot.tokens, snapshot.salt), (0, None, None))
+        stored = list(self._states_of(snapshot.tokens, snapshot.salt))
+        stored_length = max((each for each, _, _ in stored), default=0)
         if length - stored_length < (1 if is_landmark else max(GAP, length // 16)):
             return
         try:
-            self._save(snapshot)
+            self._save(snapshot, [path for _, path, _ in stored])
         except OSError as error:
             if not self._has_warned:
                 _log.warning("A prompt could not be kept in %s (%s). Free some disk.", self._folder, error.strerror)
@@ -105,7 +106,7 @@ class DiskCache:
         pool.write_page(sequence.pages[len(page_paths)].index, page)
         return Snapshot(tokens, salt, state, [], hidden_states, had_cpu_share)
 
-    def _save(self, snapshot: Snapshot) -> None:
+    def _save(self, snapshot: Snapshot, earlier_states: list[Path]) -> None:
         pool = self._pool
         key = snapshot.tokens, snapshot.salt, snapshot.had_cpu_share
         page_paths = self._page_paths(*key)
@@ -115,7 +116,7 @@ class DiskCache:
             return
         self._folder.mkdir(0o700, parents=True, exist_ok=True)  # the user may have deleted it to forget the prompts
         # RAM serves the earlier states, a preamble's above all, so this is the only sign that they are still in use.
-        for _, path, _ in self._states_of(snapshot.tokens, snapshot.salt):
+        for path in earlier_states:
             with suppress(FileNotFoundError):
                 os.utime(path)
         missing = {path: page for path, page in zip(page_paths, snapshot.pages, strict=False) if not path.exists()}

@@ -2,10 +2,10 @@
 
 import heapq
 import math
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from ling_edge.engine.cache.disk import DiskCache
 from ling_edge.engine.cache.pages import PageAllocator
 from ling_edge.engine.cache.prefix_cache import PrefixCache, Snapshot, Spacing
 from ling_edge.engine.cache.ram import RamGuard
@@ -13,9 +13,6 @@ from ling_edge.engine.cache.spares import Spares
 from ling_edge.engine.sequence import Sequence
 from ling_edge.kernels.interface import DECODE_TOKENS
 from ling_edge.model.pool import Pool, pages_for
-
-if TYPE_CHECKING:
-    from ling_edge.engine.cache.disk import DiskCache
 
 
 class Memory:
